@@ -1,0 +1,1 @@
+"""Compile PyTorch models, prove them on the real devices, and ship them."""

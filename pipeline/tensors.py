@@ -1,0 +1,45 @@
+"""Named arrays on disk: weights and reference cases, both as safetensors files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides say.
+    safetensors.numpy.save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path)
+    path.chmod(0o644)
+
+
+def load_tensors(path: Path) -> dict[str, Array]:
+    return safetensors.numpy.load_file(path)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of the model: its inputs, and what PyTorch returned for them."""
+
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+
+    def save(self, path: Path) -> None:
+        inputs = {f"input/{name}": array for name, array in self.inputs.items()}
+        outputs = {f"output/{name}": array for name, array in self.outputs.items()}
+        save_tensors(path, inputs | outputs)
+
+    @classmethod
+    def load(cls, path: Path) -> "Case":
+        """The file keeps no order: look arrays up by the signature's names."""
+        sides: dict[str, dict[str, Array]] = {"input": {}, "output": {}}
+        for key, array in load_tensors(path).items():
+            side, _, name = key.partition("/")
+            sides[side][name] = array
+        return cls(sides["input"], sides["output"])

@@ -1,0 +1,1 @@
+"""Target profiles and the agent's source, shipped as package data."""
