@@ -1,0 +1,150 @@
+"""The cache: folders keyed by what shaped them, which are whole or absent whatever happens to a run."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from . import progress
+
+_ENTRIES = "entries"
+_CONTENT = "content"
+_SEAL = "seal.json"
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("EDGESHIP_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("edgeship")
+
+
+def bytes_digest(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def key_of(*parts: object) -> str:
+    """One digest for several JSON values."""
+    return bytes_digest(json.dumps(parts, sort_keys=True).encode())
+
+
+def folder_digests(folder: Path) -> dict[str, str]:
+    """The digest of every file below a folder, by its relative path."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    names = (path.relative_to(folder) for path in files)
+    return {name.as_posix(): file_digest(folder / name) for name in names if "__pycache__" not in name.parts}
+
+
+def source_digest(*sources: Path) -> str:
+    """One digest for the contents of these folders or files, wherever they are installed."""
+    return key_of(*(folder_digests(path) if path.is_dir() else file_digest(path) for path in sources))
+
+
+def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
+    """The cached folder for a key. If it is absent or damaged, `build` first fills an empty folder.
+
+    The folder moves after `build` returns, so nothing in it may hold its own path. Never write to it.
+    """
+    folder = cache_root() / _ENTRIES / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with locked(folder.with_suffix(".lock"), f"the same {kind}"):
+        if _is_whole(folder):
+            os.utime(folder)  # its last use, for pruning
+        else:
+            with replacing(folder) as draft:
+                (draft / _CONTENT).mkdir(parents=True)
+                build(draft / _CONTENT)
+                (draft / _SEAL).write_text(json.dumps(folder_digests(draft / _CONTENT)), encoding="utf-8")
+    return folder / _CONTENT
+
+
+def digests(content: Path) -> dict[str, str]:
+    """The digests of the files in a folder that `entry` returned, without reading them again."""
+    sealed: dict[str, str] = json.loads((content.parent / _SEAL).read_bytes())
+    return sealed
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return digests(folder / _CONTENT) == folder_digests(folder / _CONTENT)
+    except (OSError, ValueError):
+        return False
+
+
+@contextmanager
+def locked(lock_file: Path, subject: str) -> Iterator[None]:
+    """Keeps other threads and processes out. The kernel frees the lock of a killed process."""
+    import filelock  # it imports asyncio, which `edgeship plan` should not pay for
+
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(lock_file)
+    try:
+        lock.acquire(timeout=0.5)
+    except filelock.Timeout:
+        with progress.step(f"waiting for another run that works on {subject}"):
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a free path, whose file or folder replaces `path` if the block ends well.
+
+    The caller holds a lock. The draft's name is fixed, so the next run clears what a killed one left.
+    """
+    draft = path.with_name(f".{path.name}.draft")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        if draft.is_dir() or path.is_dir():
+            _remove(path)
+        draft.replace(path)
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Stored:
+    kind: str
+    folder: Path
+    size: int
+    last_used: float
+
+    def remove(self) -> None:
+        # A draft shares the lock of the entry that it will become.
+        key = self.folder.name.removeprefix(".").removesuffix(".draft")
+        with locked(self.folder.with_name(f"{key}.lock"), f"the same {self.kind}"):
+            _remove(self.folder)
+
+
+def stored() -> list[Stored]:
+    """Every entry, and every draft that a killed run left."""
+    return [
+        Stored(
+            kind=folder.parent.name,
+            folder=folder,
+            size=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+            last_used=folder.stat().st_mtime,
+        )
+        for folder in sorted((cache_root() / _ENTRIES).glob("*/*"))
+        if folder.is_dir()
+    ]

@@ -1,0 +1,13 @@
+description: NVIDIA Turing, such as T4
+architecture: x86_64
+cpu: x86-64-v2
+features: [pni, ssse3, sse4_1, sse4_2, popcnt]
+vector_bits: 128
+vector_registers: 16
+l2_cache_kib: 256
+libc: glibc
+link: dynamic
+accelerator:
+  compute_capability: 75
+  multiprocessors: 40
+proven: compiled

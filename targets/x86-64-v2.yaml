@@ -1,0 +1,9 @@
+description: x86-64 with SSE4.2, such as Atom and Celeron
+architecture: x86_64
+cpu: x86-64-v2
+features: [pni, ssse3, sse4_1, sse4_2, popcnt]
+vector_bits: 128
+vector_registers: 16
+l2_cache_kib: 256
+emulator_cpu: Nehalem
+proven: hardware
