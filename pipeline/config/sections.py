@@ -1,6 +1,5 @@
 """The sections of a deploy.yaml, as types. `edgeship schema` is generated from them."""
 
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -49,6 +48,15 @@ _BY_FORM = Discriminator(lambda value: MAPPING if isinstance(value, dict | BaseM
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_absent(cls, data: object) -> object:
+        """`outputs:` with nothing after it is the same as no `outputs`."""
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {key: value for key, value in data.items() if value is not None or key not in known}
 
 
 class Source(Section):
@@ -248,7 +256,7 @@ class File(Section):
     """An edgeship deploy.yaml."""
 
     version: PositiveInt = 1
-    stages: Sequence[Stage] = Field(STAGES[:4], min_length=1)
+    stages: tuple[Stage, ...] = Field(STAGES[:4], min_length=1)
     models: dict[str, Model] = {}
     targets: dict[str, Target] = Field({}, description="Default: one target, `host`")
     devices: dict[str, DeviceSettings] = Field({}, description="By name, or by a range such as cam-[01:40]")

@@ -1,0 +1,236 @@
+"""What one run will do: its stages, and the models, targets and devices that it is narrowed to."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ..errors import ConfigError
+from ..profiles import Profile, is_profile_path, load_profile
+from .deployment import Deployment
+from .fleet import Device, select
+from .places import KeyPath, Problem, suggest
+from .sections import STAGES, Model, PythonSamples, Stage
+
+BUILD_STAGES = STAGES[:3]
+
+# The keys of a model, and of one of its outputs, that shape its conversion.
+_CONVERSION_KEYS = ("source", "inputs", "arguments", "samples")
+_CONVERSION_OUTPUT_KEYS = ("from", "drop")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """--model, --target and --device. Each is a list of names or globs, and an empty one selects all."""
+
+    models: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    devices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model for one target."""
+
+    model: Model
+    target: str
+    devices: tuple[Device, ...]  # that validate it
+
+
+@dataclass(frozen=True)
+class Plan:
+    deployment: Deployment
+    stages: tuple[Stage, ...]
+    models: tuple[Model, ...]
+    profiles: Mapping[str, Profile]  # by target
+    jobs: tuple[Job, ...]
+    problems: tuple[Problem, ...]  # the file's own, and those of what this run uses
+    late_problems: tuple[Problem, ...]  # those of them that concern the variables and keys of later stages
+
+    def can_convert(self, model: Model) -> bool:
+        """Whether the problems leave the model's conversion as its author meant it."""
+        paths = {*self.deployment.omitted, *(problem.path for problem in self.problems)}
+        return not any(path[:2] == ("models", model.name) and _shapes_conversion(path) for path in paths)
+
+
+def with_needed(stages: Iterable[Stage]) -> tuple[Stage, ...]:
+    """These stages, and those that they need. Rollout does not need publish."""
+    asked = set(stages)
+    last = max(map(STAGES.index, asked))
+    return tuple(stage for stage in STAGES[: last + 1] if stage != "publish" or stage in asked)
+
+
+def make_plan(
+    deployment: Deployment,
+    stages: Sequence[Stage],
+    selection: Selection,
+    default_connect: Callable[[Profile], str],
+    built: Mapping[str, Profile] | None = None,
+) -> Plan:
+    """`built` gives the profiles of bundles that exist already; then no model's or target's file is read."""
+    problems = list(deployment.problems)
+    if problems:
+        selection = Selection()  # what it names may be what was left out
+    targets = _choose("target", selection.targets, deployment.targets)
+    models = [deployment.models[name] for name in _choose("model", selection.models, deployment.models)]
+    profiles = dict(built) if built is not None else _load_profiles(deployment, targets, problems)
+
+    devices = list(deployment.devices)
+    owned = {device.target for device in devices}
+    for target, profile in profiles.items():
+        if target not in owned and ("validate" in stages or selection.devices):
+            connect = default_connect(profile)
+            devices.append(Device(name=connect, target=target, connect=connect))
+    for term in selection.devices:
+        if not select(devices, [term]):
+            raise ConfigError(f"--device {term} matches no device\n  {_suggest_device(term, devices)}")
+    problems += _selector_problems(deployment)
+
+    chosen = select(devices, selection.devices)
+    jobs = []
+    for model in models:
+        own = select(chosen, model.devices)
+        for target in targets:
+            on_target = [device for device in own if device.target == target]
+            if target in (model.targets or targets) and (on_target or not selection.devices):
+                # A device named on the command line is validated, whatever the file would choose.
+                validating = select(on_target, None if selection.devices else deployment.validation.devices)
+                jobs.append(Job(model, target, tuple(validating) if "validate" in stages else ()))
+    if selection != Selection():
+        if not jobs:
+            raise ConfigError("no model is built for that selection\n  `edgeship plan` lists what is built.")
+        models = list({job.model.name: job.model for job in jobs}.values())
+
+    if "convert" in stages:
+        for model in models:
+            problems += _file_problems(deployment, model)
+    in_use = {device.name: device for job in jobs for device in job.devices}.values()
+    unset = [p for p in deployment.unresolved if _is_used(p.path, stages, models, jobs, in_use)]
+    problems += (problem for problem in unset if problem.path[0] in ("models", "targets", "stages"))
+    late = [problem for problem in unset if problem not in problems]
+    late += (problem for device in in_use for problem in _key_problems(device))
+    if "validate" in stages and not (in_use or problems or late) and profiles:
+        hint = "Widen `validate.devices`, or the models' `devices`."
+        problems.append(Problem(("validate", "devices"), "no device is left to validate on", hint))
+    return Plan(
+        deployment, tuple(stages), tuple(models), profiles, tuple(jobs), (*problems, *late), tuple(late)
+    )
+
+
+def _choose(kind: str, terms: Sequence[str], names: Iterable[str]) -> list[str]:
+    chosen = set()
+    for term in terms:
+        matched = {name for name in names if name == term or fnmatchcase(name, term)}
+        if not matched:
+            raise ConfigError(
+                f"--{kind} {term} matches no {kind}\n  {suggest(term, names, f'{kind.title()}s')}"
+            )
+        chosen |= matched
+    return [name for name in names if name in chosen or not terms]
+
+
+def _load_profiles(deployment: Deployment, targets: list[str], problems: list[Problem]) -> dict[str, Profile]:
+    profiles = {}
+    for name in targets:
+        target = deployment.targets[name]
+        source = target.profile
+        if is_profile_path(source):
+            source = str(deployment.places.file.absolute().parent / Path(source).expanduser())
+        overrides = target.model_dump(exclude={"profile", "validated"}, exclude_unset=True)
+        try:
+            profiles[name] = load_profile(source, overrides)
+        except ConfigError as error:
+            message, _, hint = str(error).partition("\n  ")
+            problems.append(Problem(("targets", name, "profile"), message, hint))
+    return profiles
+
+
+def _suggest_device(term: str, devices: Sequence[Device]) -> str:
+    if "=" in term:
+        labels = {f"{key}={value}" for device in devices for key, value in device.labels.items()}
+        return suggest(term, sorted(labels), "Labels")
+    return suggest(term, dict.fromkeys(device.name for device in devices), "Devices")
+
+
+def _selector_problems(deployment: Deployment) -> Iterator[Problem]:
+    if deployment.has_omitted("devices") or deployment.has_omitted("device_defaults"):
+        return
+    devices = list(deployment.devices)
+    if deployment.targets.keys() - {device.target for device in devices}:
+        devices += [Device(name="local"), Device(name="emulator")]
+    selectors = {("models", name, "devices"): model.devices for name, model in deployment.models.items()}
+    for path, selector in [*selectors.items(), (("validate", "devices"), deployment.validation.devices)]:
+        for index, term in enumerate(selector or ()):
+            if not any(device.matches(term) for device in devices):
+                yield Problem((*path, index), f"`{term}` matches no device", _suggest_device(term, devices))
+
+
+def _file_problems(deployment: Deployment, model: Model) -> Iterator[Problem]:
+    source, samples = model.source, model.samples
+    files: dict[KeyPath, Path | None] = {
+        ("source", "python"): source.python.file if source.python else None,
+        ("source", "exported"): source.exported,
+        ("source", "torchscript"): source.torchscript,
+        ("source", "weights"): source.weights,
+        ("samples", "python"): samples.python.file if isinstance(samples, PythonSamples) else None,
+    }
+    for keys, file in files.items():
+        if file is not None and not file.is_file():
+            yield _missing(("models", model.name, *keys), file)
+    if isinstance(samples, Path) and not model.sample_files():
+        hint = f"Paths are relative to {deployment.places.file.name}. Save a case with numpy.savez(file, NAME=array)."
+        yield Problem(("models", model.name, "samples"), f"no file matches {samples}", hint)
+
+
+def _key_problems(device: Device) -> Iterator[Problem]:
+    if not device.connect.startswith("ssh://"):
+        return
+    if device.identity_file and not device.identity_file.is_file():
+        yield _missing(device.path("identity_file"), device.identity_file)
+    if device.known_hosts and not device.known_hosts.is_file() and device.host_keys != "accept-new":
+        yield _missing(device.path("known_hosts"), device.known_hosts)
+
+
+def _missing(path: KeyPath, file: Path) -> Problem:
+    neighbours = sorted(other.name for other in file.parent.glob(f"*{file.suffix}") if other.is_file())
+    hint = suggest(file.name, neighbours, "Files there") if neighbours else "Paths are relative to this file."
+    return Problem(path, f"the file {file} does not exist", hint)
+
+
+def _shapes_conversion(path: KeyPath) -> bool:
+    keys = path[2:]
+    if keys[:1] == ("outputs",):
+        return len(keys) < 3 or keys[2] in _CONVERSION_OUTPUT_KEYS
+    return not keys or keys[0] in _CONVERSION_KEYS
+
+
+def _is_used(
+    path: KeyPath,
+    stages: Sequence[Stage],
+    models: Sequence[Model],
+    jobs: Sequence[Job],
+    devices: Iterable[Device],
+) -> bool:
+    """Whether a run reads the value at a path."""
+    match path:
+        case ("models", name, *keys):
+            stage = {"serve": "rollout", "devices": "validate", "max_latency_ms": "compile"}.get(
+                str(*keys[:1])
+            )
+            is_read = keys[:1] == ["targets"] or (stage or "convert") in stages
+            return is_read and any(model.name == name for model in models)
+        case ("targets", name, *keys):
+            # A target whose profile is unresolved is in no job.
+            is_chosen = keys == ["profile"] or any(job.target == name for job in jobs)
+            return is_chosen and ("validate" if keys == ["validate"] else "compile") in stages
+        case ("devices", _, "ports", *_) | ("device_defaults", "ports", *_):
+            return "rollout" in stages
+        case ("devices", key, setting, *_) if setting not in ("target", "labels"):
+            return any(device.key == key for device in devices)
+        case ("device_defaults", setting, *_) if setting not in ("target", "labels"):
+            return any(device.key for device in devices)
+        case ("devices" | "device_defaults", *_):
+            return "validate" in stages
+        case (section, *_) if section in STAGES:
+            return section in stages
+    return True
