@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from . import progress
 _ENTRIES = "entries"
 _CONTENT = "content"
 _SEAL = "seal.json"
+_TOOLCHAIN = "zig"
 
 
 def cache_root() -> Path:
@@ -129,22 +131,32 @@ class Stored:
     size: int
     last_used: float
 
-    def remove(self) -> None:
-        # A draft shares the lock of the entry that it will become.
-        key = self.folder.name.removeprefix(".").removesuffix(".draft")
-        with locked(self.folder.with_name(f"{key}.lock"), f"the same {self.kind}"):
-            _remove(self.folder)
-
 
 def stored() -> list[Stored]:
-    """Every entry, and every draft that a killed run left."""
+    """Every entry, every draft that a killed run left, and the toolchain's own cache."""
+    folders = {folder: folder.parent.name for folder in sorted((cache_root() / _ENTRIES).glob("*/*"))}
+    folders[cache_root() / _TOOLCHAIN] = _TOOLCHAIN
     return [
-        Stored(
-            kind=folder.parent.name,
-            folder=folder,
-            size=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
-            last_used=folder.stat().st_mtime,
-        )
-        for folder in sorted((cache_root() / _ENTRIES).glob("*/*"))
+        Stored(kind, folder, _size(folder), folder.stat().st_mtime)
+        for folder, kind in folders.items()
         if folder.is_dir()
     ]
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def prune(unused_for_s: float) -> int:
+    """Removes the entries that were not used for so long; with 0, everything. Returns the bytes freed."""
+    freed = 0
+    for item in stored():
+        # Nothing records when the toolchain last used its cache.
+        is_stale = item.kind != _TOOLCHAIN and time.time() - item.last_used > unused_for_s
+        if is_stale or unused_for_s == 0:
+            # A draft shares the lock of the entry that it will become.
+            key = item.folder.name.removeprefix(".").removesuffix(".draft")
+            with locked(item.folder.with_name(f"{key}.lock"), f"the same {item.kind}"):
+                _remove(item.folder)
+            freed += item.size
+    return freed

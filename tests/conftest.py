@@ -3,6 +3,7 @@
 import os
 
 import platformdirs
+import pytest
 
 # Apart from the user's own cache, but kept between runs: the agent's runtime takes minutes to build.
 os.environ["EDGESHIP_CACHE"] = os.environ.get("EDGESHIP_TEST_CACHE") or str(
@@ -12,3 +13,16 @@ os.environ["EDGESHIP_CACHE"] = os.environ.get("EDGESHIP_TEST_CACHE") or str(
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: a long suite that `make test` leaves to its own make target")
+
+
+@pytest.fixture(scope="session")
+def starter(tmp_path_factory):
+    """The project of `edgeship init`, after a run. Tests copy its `build` folder before they change it."""
+    import edgeship
+    from edgeship.cli.starter import write_project
+
+    project = tmp_path_factory.mktemp("starter")
+    write_project(project)
+    report = edgeship.run(project / "deploy.yaml", out=project / "build")
+    assert report.passed, report
+    return project

@@ -5,11 +5,12 @@ from .deployment import Deployment, load, read
 from .fleet import Device
 from .places import Problem, suggest
 from .plan import BUILD_STAGES, Job, Plan, Selection, make_plan, with_needed
-from .sections import DynamicAxis, File, Input, Model, Output, Package, PythonSamples, Source, Stage
+from .schema import json_schema
+from .sections import DynamicAxis, Input, Model, Output, Package, PythonSamples, Source, Stage
 from .values import Function
 
 __all__ = [
-    "BUILD_STAGES", "Deployment", "Device", "DynamicAxis", "File", "Function", "Input", "Job", "Model",
+    "BUILD_STAGES", "Deployment", "Device", "DynamicAxis", "Function", "Input", "Job", "Model",
     "Output", "Package", "Plan", "Problem", "PythonSamples", "Selection", "Source", "Stage",
-    "load", "make_plan", "output_checks", "read", "suggest", "with_needed",
+    "json_schema", "load", "make_plan", "output_checks", "read", "suggest", "with_needed",
 ]  # fmt: skip

@@ -103,7 +103,7 @@ def make_plan(
 
     if "convert" in stages:
         for model in models:
-            problems += _file_problems(deployment, model)
+            problems += _file_problems(model)
     in_use = {device.name: device for job in jobs for device in job.devices}.values()
     unset = [p for p in deployment.unresolved if _is_used(p.path, stages, models, jobs, in_use)]
     problems += (problem for problem in unset if problem.path[0] in ("models", "targets", "stages"))
@@ -165,7 +165,7 @@ def _selector_problems(deployment: Deployment) -> Iterator[Problem]:
                 yield Problem((*path, index), f"`{term}` matches no device", _suggest_device(term, devices))
 
 
-def _file_problems(deployment: Deployment, model: Model) -> Iterator[Problem]:
+def _file_problems(model: Model) -> Iterator[Problem]:
     source, samples = model.source, model.samples
     files: dict[KeyPath, Path | None] = {
         ("source", "python"): source.python.file if source.python else None,
@@ -178,7 +178,7 @@ def _file_problems(deployment: Deployment, model: Model) -> Iterator[Problem]:
         if file is not None and not file.is_file():
             yield _missing(("models", model.name, *keys), file)
     if isinstance(samples, Path) and not model.sample_files():
-        hint = f"Paths are relative to {deployment.places.file.name}. Save a case with numpy.savez(file, NAME=array)."
+        hint = "Paths are relative to this file. Save each case with numpy.savez(file, NAME=array)."
         yield Problem(("models", model.name, "samples"), f"no file matches {samples}", hint)
 
 
@@ -220,8 +220,7 @@ def _is_used(
             is_read = keys[:1] == ["targets"] or (stage or "convert") in stages
             return is_read and any(model.name == name for model in models)
         case ("targets", name, *keys):
-            # A target whose profile is unresolved is in no job.
-            is_chosen = keys == ["profile"] or any(job.target == name for job in jobs)
+            is_chosen = any(job.target == name for job in jobs)
             return is_chosen and ("validate" if keys == ["validate"] else "compile") in stages
         case ("devices", _, "ports", *_) | ("device_defaults", "ports", *_):
             return "rollout" in stages

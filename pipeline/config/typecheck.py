@@ -1,5 +1,6 @@
 """Gives a document its types. What is wrong is reported and cut out, so that the rest can be checked."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
@@ -15,12 +16,14 @@ VERSION = 1
 # Keys of `source` that are understood one level up as well.
 _SOURCE_KEYS = ("options", "revision", "weights")
 
-# Takes the place of a bad source, so that the model's other keys are still checked. It is never loaded.
-_STAND_IN_SOURCE = {"timm": "?"}
+# These take the place of a required value that was cut, so that the keys beside it are still checked.
+# A run that would use one has a problem, and stops first.
+_STAND_INS = {("models", "source"): {"timm": "?"}, ("targets", "profile"): "aarch64"}
 
 _EXPECTED = {
     "int": "a whole number", "float": "a number", "finite": "a finite number", "bool": "true or false",
-    "string": "text", "dict": "keys with values", "model": "keys with values", "tuple": "a list, as in [a, b]",
+    "string": "text", "dict": "keys with values", "model": "keys with values",
+    "tuple": "a list, as in [a, b]",
 }  # fmt: skip
 
 
@@ -76,8 +79,8 @@ def _cut(data: dict[str, Any], path: KeyPath) -> KeyPath:
         parent, length = parent[str(path[length - 1])], length + 1
     path = path[:length]
     parent.pop(str(path[-1]), None)
-    if len(path) == 3 and path[::2] == ("models", "source"):
-        parent["source"] = dict(_STAND_IN_SOURCE)
+    if len(path) == 3 and (stand_in := _STAND_INS.get((str(path[0]), str(path[2])))):
+        parent[str(path[2])] = copy.copy(stand_in)
     return path
 
 

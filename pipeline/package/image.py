@@ -1,0 +1,169 @@
+"""Writes an image archive, and reads one back.
+
+The archive is an OCI image layout, plus the `manifest.json` that Docker's classic image store reads.
+It holds no time, owner or path of the machine that made it, so one bundle always gives the same bytes.
+"""
+
+import hashlib
+import io
+import json
+import os
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from ..bundle import AGENT, MANIFEST, WEIGHTS, Bundle, Manifest
+from ..errors import BundleError
+from .references import qualified
+
+FOLDER = "model"
+PORT = 8000
+
+_USER = "65532:65532"  # numeric, so that Kubernetes can tell that it is not root
+_MEDIA = "application/vnd.oci.image"
+_PLATFORMS = {
+    "x86_64": {"architecture": "amd64", "os": "linux"},
+    "aarch64": {"architecture": "arm64", "os": "linux"},
+    "armv7": {"architecture": "arm", "os": "linux", "variant": "v7"},
+}
+
+
+def write_image(bundle: Bundle, path: Path, reference: str, max_cases: int) -> str:
+    """Returns the image's digest, in which the reference has no part."""
+    cases = bundle.manifest.cases[:max_cases]
+    held = {name: bundle.manifest.files[name] for name in (AGENT, WEIGHTS, *(case.file for case in cases))}
+    manifest = bundle.manifest.model_copy(update={"cases": cases, "files": held})
+    platform = _PLATFORMS[manifest.profile.architecture]
+
+    with tarfile.open(path, "w") as archive:
+        # The manifest changes with the weights, so it stays out of the agent's layer.
+        layers = [
+            _add_layer(archive, bundle, names, extra, path.parent)
+            for names, extra in (
+                ([AGENT], {}),
+                ([WEIGHTS], {}),
+                ([case.file for case in cases], {MANIFEST: manifest.to_bytes()}),
+            )
+        ]
+        config = _add_blob(archive, "config.v1+json", _json(platform | _config(manifest, layers)))
+        content = {"schemaVersion": 2, "mediaType": f"{_MEDIA}.manifest.v1+json"}
+        image = _add_blob(archive, "manifest.v1+json", _json(content | {"config": config, "layers": layers}))
+        annotations = {
+            "io.containerd.image.name": qualified(reference),
+            "org.opencontainers.image.ref.name": reference.rpartition(":")[2],
+        }
+        index = {
+            "schemaVersion": 2,
+            "mediaType": f"{_MEDIA}.index.v1+json",
+            "manifests": [image | {"platform": platform, "annotations": annotations}],
+        }
+        docker = {"Config": _blob_name(config), "RepoTags": [reference], "Layers": [*map(_blob_name, layers)]}
+        _add(archive, "index.json", _json(index))
+        _add(archive, "manifest.json", _json([docker]))
+        _add(archive, "oci-layout", _json({"imageLayoutVersion": "1.0.0"}))
+    return str(image["digest"])
+
+
+def _config(manifest: Manifest, layers: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "created": "1970-01-01T00:00:00Z",
+        "config": {
+            "User": _USER,
+            "WorkingDir": f"/{FOLDER}",
+            "Entrypoint": [f"/{FOLDER}/{AGENT}"],
+            "Cmd": ["serve", "--host", "0.0.0.0", "--port", str(PORT)],
+            "ExposedPorts": {f"{PORT}/tcp": {}},
+            "Labels": {
+                "org.opencontainers.image.title": f"{manifest.model} for {manifest.target}",
+                "edgeship.format": str(manifest.format),
+                "edgeship.model": manifest.model,
+                "edgeship.target": manifest.target,
+                "edgeship.profile": manifest.profile.name,
+                "edgeship.cpu-features": ",".join(manifest.profile.features),
+                "edgeship.signature": manifest.signature.model_dump_json(),
+                "edgeship.versions": json.dumps(manifest.versions, sort_keys=True),
+            },
+        },
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]},
+        "history": [{"created_by": f"edgeship: {part}"} for part in ("agent", "weights", "reference cases")],
+    }
+
+
+def _add_layer(
+    archive: tarfile.TarFile, bundle: Bundle, names: list[str], extra: Mapping[str, bytes], scratch: Path
+) -> dict[str, Any]:
+    """Layers are not compressed: weights hardly shrink, and gzip's bytes differ between its builds."""
+    with ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {name: io.BytesIO(content) for name, content in extra.items()}
+        files |= {name: stack.enter_context((bundle.path / name).open("rb")) for name in names}
+        blob = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+        with tarfile.open(fileobj=blob, mode="w") as layer:
+            for folder in sorted({PurePosixPath(FOLDER, name).parent for name in files}):
+                entry = tarfile.TarInfo(str(folder))
+                entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+                layer.addfile(entry)
+            for name in sorted(files):
+                _add(layer, f"{FOLDER}/{name}", files[name], 0o755 if name == AGENT else 0o644)
+        return _add_blob(archive, "layer.v1.tar", blob)
+
+
+def _add_blob(archive: tarfile.TarFile, kind: str, content: Any) -> dict[str, Any]:
+    """Returns the blob's descriptor."""
+    size = content.seek(0, os.SEEK_END)
+    content.seek(0)
+    digest = hashlib.file_digest(content, "sha256").hexdigest()
+    descriptor = {"mediaType": f"{_MEDIA}.{kind}", "digest": f"sha256:{digest}", "size": size}
+    _add(archive, _blob_name(descriptor), content)
+    return descriptor
+
+
+def _add(archive: tarfile.TarFile, name: str, content: IO[bytes], mode: int = 0o644) -> None:
+    entry = tarfile.TarInfo(name)  # owned by root, and dated 1970
+    entry.size, entry.mode = content.seek(0, os.SEEK_END), mode
+    content.seek(0)
+    archive.addfile(entry, content)
+
+
+def _json(value: object) -> IO[bytes]:
+    return io.BytesIO(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _blob_name(descriptor: Mapping[str, Any]) -> str:
+    return "blobs/" + str(descriptor["digest"]).replace(":", "/")
+
+
+def unpack_image(path: Path, directory: Path) -> Bundle:
+    """The bundle in an image archive, with the cases that the image holds."""
+    try:
+        with tarfile.open(path) as archive:
+            index = json.load(_member(archive, "index.json"))
+            image = json.load(_blob(archive, index["manifests"][0]))
+            for descriptor in image["layers"]:
+                with tarfile.open(fileobj=_blob(archive, descriptor)) as layer:
+                    layer.extractall(directory, filter="data")
+    except (tarfile.TarError, ValueError, LookupError, TypeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(":")
+        raise BundleError(
+            f"{path} is damaged, or is not an image archive: {reason}\n"
+            "  Give a file that report.json lists as an artifact's `image`."
+        ) from None
+    if not (directory / FOLDER / MANIFEST).is_file():
+        raise BundleError(f"the image {path} holds no model\n  Give one that `edgeship package` made.")
+    return Bundle.open(directory / FOLDER)
+
+
+def _member(archive: tarfile.TarFile, name: str) -> Any:
+    if (content := archive.extractfile(name)) is None:
+        raise ValueError(f"{name} is not a file")
+    return content
+
+
+def _blob(archive: tarfile.TarFile, descriptor: Mapping[str, Any]) -> Any:
+    content = _member(archive, _blob_name(descriptor))
+    if f"sha256:{hashlib.file_digest(content, 'sha256').hexdigest()}" != descriptor["digest"]:
+        raise ValueError(f"{_blob_name(descriptor)} does not match its digest")
+    content.seek(0)
+    return content
