@@ -1,0 +1,95 @@
+"""How to reach one device, and the ways in which that can fail."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote, urlsplit
+
+from ..errors import ConfigError, DeviceError
+
+DEFAULT_TIMEOUT_S = 120.0
+DEFAULT_WORKDIR = "~/.edgeship"
+PASSWORD_VARIABLE = "EDGESHIP_SSH_PASSWORD"
+PASSPHRASE_VARIABLE = "EDGESHIP_SSH_PASSPHRASE"
+
+_CONNECT = re.compile(r"local|emulator|docker|(ssh|tvm)://[^/\s]+/?|tracker://[^/\s]+/\S+")
+
+
+class UnreachableError(DeviceError):
+    """The device is off, or the network does not lead to it."""
+
+
+class NotRunnableError(DeviceError):
+    """Nothing on this machine can run the target."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """A parsed `connect` value."""
+
+    scheme: str
+    host: str = ""
+    port: int | None = None
+    user: str | None = None
+    key: str = ""  # a tracker's
+
+    @classmethod
+    def parse(cls, connect: str) -> "Address":
+        # No message shows the value, as it may hold a password.
+        malformed = ConfigError(
+            "`connect` is no way to reach a device\n  Write local, emulator, docker, ssh://USER@HOST:PORT, "
+            "tvm://HOST:PORT or tracker://HOST:PORT/KEY. An IPv6 address goes in brackets."
+        )
+        if not _CONNECT.fullmatch(connect):
+            raise malformed
+        if "://" not in connect:
+            return cls(connect)
+        try:
+            url = urlsplit(connect)
+            port = url.port
+        except ValueError:
+            raise malformed from None
+        if url.password is not None:
+            raise ConfigError(f"`connect` must not hold a password\n  Put it in ${PASSWORD_VARIABLE}.")
+        if not url.hostname:
+            raise malformed
+        # `hostname` is in lower case, and an alias in ~/.ssh/config need not be.
+        place = url.netloc.rpartition("@")[2]
+        host = unquote(url.hostname) if place.startswith("[") else place.partition(":")[0]
+        return cls(url.scheme, host, port, unquote(url.username) if url.username else None, url.path[1:])
+
+
+@dataclass(frozen=True)
+class Device:
+    """A setting of None takes its default."""
+
+    name: str
+    connect: str
+    identity_file: Path | None = None
+    known_hosts: Path | None = None
+    host_keys: Literal["strict", "accept-new"] | None = None
+    workdir: str | None = None
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        Address.parse(self.connect)
+
+    @classmethod
+    def of(cls, device: "Device | str") -> "Device":
+        return device if isinstance(device, Device) else cls(name=device, connect=device)
+
+    @property
+    def address(self) -> Address:
+        return Address.parse(self.connect)
+
+    @property
+    def step_s(self) -> float:
+        """The deadline for each step."""
+        return self.timeout_s or DEFAULT_TIMEOUT_S
+
+    def timed_out(self, doing: str) -> DeviceError:
+        return DeviceError(
+            f"{self.name}: timed out after {self.step_s:g} s while {doing}\n"
+            "  The device hangs, or is slow: then raise its `timeout_s`."
+        )

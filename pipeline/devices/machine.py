@@ -1,0 +1,112 @@
+"""What a device is, and whether a bundle fits it."""
+
+import platform
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..bundle import WEIGHTS, Bundle
+from ..errors import DeviceError
+from ..profiles import Profile, cpu_features, load_profile
+
+# By `uname -m`. armv8l is a 64-bit CPU that presents itself as a 32-bit one.
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64", "armv7l": "armv7", "armv8l": "armv7"}
+# Best first.
+_GENERAL_PROFILES = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "aarch64", "armv7")
+# Words of /proc/cpuinfo that name a board, and its profile.
+_BOARDS = {f"Raspberry Pi {number}": f"raspberry-pi-{number}" for number in (3, 4, 5)}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """None stands for what the device does not tell."""
+
+    architecture: str
+    features: frozenset[str] | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    free_memory: int | None = None  # bytes
+    free_disk: int | None = None  # bytes, where the work folder is
+
+    @classmethod
+    def parse(cls, uname: str, proc: str, free_disk: int | None = None) -> "Machine":
+        """From `uname -m`, and the text of /proc/cpuinfo and /proc/meminfo."""
+
+        def field(name: str) -> str | None:
+            found = re.search(rf"^{name}[ \t]*:[ \t]*(\S.*)$", proc, re.MULTILINE)
+            return found[1].strip() if found else None
+
+        memory = field("MemAvailable")
+        return cls(
+            architecture=_ARCHITECTURES.get(uname, uname),
+            features=cpu_features(proc) or None,
+            cpu=field("Model") or field("model name") or field("Hardware"),
+            cores=len(re.findall(r"^processor\s*:", proc, re.MULTILINE)) or None,
+            free_memory=int(memory.split()[0]) * 1024 if memory else None,
+            free_disk=free_disk,
+        )
+
+    def lacks(self, profile: Profile) -> list[str]:
+        # If the device does not tell, the agent still checks when it starts.
+        return [] if self.features is None else [f for f in profile.features if f not in self.features]
+
+    def runs(self, profile: Profile) -> bool:
+        return self.architecture == profile.architecture and not self.lacks(profile)
+
+    def best_profile(self) -> str | None:
+        boards = [name for words, name in _BOARDS.items() if words in (self.cpu or "")]
+        fitting = [name for name in (*boards, *_GENERAL_PROFILES) if self.runs(load_profile(name))]
+        return fitting[0 if self.features else -1] if fitting else None
+
+    def describe(self) -> str:
+        parts = [
+            self.architecture,
+            self.cpu,
+            self.cores and f"{self.cores} {'core' if self.cores == 1 else 'cores'}",
+            self.free_memory is not None and f"{megabytes(self.free_memory)} of memory free",
+            self.free_disk is not None and f"{megabytes(self.free_disk)} of disk free",
+        ]
+        return ", ".join(str(part) for part in parts if part)
+
+    def misfit(self, profile: Profile) -> str | None:
+        """Why code for a profile cannot run here, and what to do."""
+        if self.runs(profile):
+            return None
+        best = self.best_profile()
+        advice = f"Give it a target with `profile: {best}`." if best else "No shipped profile fits it."
+        if self.architecture != profile.architecture:
+            fault = f"this bundle is built for {profile.architecture}, and the device is {self.architecture}"
+        else:
+            lacking = self.lacks(profile)
+            names = ", ".join(f"`{feature}`" for feature in lacking)
+            device = f"the device ({self.cpu})" if self.cpu else "the device"
+            fault = (
+                f"this bundle needs the CPU feature{'s' * (len(lacking) > 1)} {names}, which {device} lacks"
+            )
+        return f"{fault}\n  {advice}"
+
+    def require_fit(self, bundle: Bundle, name: str) -> None:
+        if misfit := self.misfit(bundle.manifest.profile):
+            raise DeviceError(f"{name}: {misfit}")
+        weights = (bundle.path / WEIGHTS).stat().st_size
+        if self.free_memory is not None and weights > self.free_memory:
+            raise DeviceError(
+                f"{name}: the weights alone take {megabytes(weights)}, and the device has "
+                f"{megabytes(self.free_memory)} of memory free\n  Free some memory, or use a smaller model."
+            )
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.{1 if size < 1e7 else 0}f} MB"
+
+
+def this_machine() -> Machine:
+    files = (Path("/proc/cpuinfo"), Path("/proc/meminfo"))
+    proc = "".join(file.read_text(encoding="utf-8", errors="replace") for file in files if file.exists())
+    return Machine.parse(platform.machine(), proc, shutil.disk_usage(tempfile.gettempdir()).free)
+
+
+def default_connect(profile: Profile) -> str:
+    return "local" if profile.accelerator is None and this_machine().runs(profile) else "emulator"

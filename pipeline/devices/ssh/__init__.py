@@ -1,0 +1,1 @@
+"""Devices that are reached over SSH. They need sshd and a POSIX shell, and nothing else."""

@@ -1,0 +1,104 @@
+"""The way to a host: deploy.yaml's settings, filled in from ~/.ssh/config."""
+
+import getpass
+import glob
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import paramiko
+
+from ...errors import ConfigError, DeviceError
+from ..device import Address, Device
+
+_DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
+_SYSTEM_KNOWN_HOSTS = Path("/etc/ssh/ssh_known_hosts")
+_DEEPEST = 16  # of includes and of jumps: past it, they are a loop
+
+
+@dataclass(frozen=True)
+class Hop:
+    host: str
+    port: int
+    user: str
+    key_files: tuple[Path, ...]
+    only_key_files: bool  # no other key of ssh-agent's is offered
+    known_as: str  # its name in known_hosts
+    known_hosts: tuple[Path, ...]  # a new key goes to the first
+    accept_new: bool
+    proxy_command: str | None
+
+
+def route(device: Device) -> list[Hop]:
+    """The jump hosts in order, and then the device."""
+    path = Path.home() / ".ssh" / "config"
+    try:
+        config = paramiko.SSHConfig.from_text("\n".join(_lines(path)) if path.exists() else "")
+        return _route(device, device.address, config, depth=0)
+    except (OSError, ValueError, ConfigError, paramiko.SSHException) as error:
+        raise DeviceError(f"{device.name}: cannot use {path}: {error}") from None
+
+
+def _lines(path: Path, block: str = "Host *", depth: int = 0) -> list[str]:
+    """A config file with its includes in place, since paramiko does not follow them."""
+    if depth > _DEEPEST:
+        raise ValueError("its Include lines form a loop")
+    lines = []
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+        keyword, rest = [*re.split(r"[\s=]+", line.strip(), maxsplit=1), ""][:2]
+        if keyword.lower() in ("host", "match"):
+            block = line
+        if keyword.lower() != "include":
+            lines.append(line)
+            continue
+        for pattern in shlex.split(rest, comments=True):
+            # Path.glob takes no absolute pattern.
+            for file in sorted(glob.glob(str(Path.home() / ".ssh" / Path(pattern).expanduser()))):  # noqa: PTH207
+                lines += [*_lines(Path(file), block, depth + 1), block]
+    return lines
+
+
+def _route(device: Device, address: Address, config: paramiko.SSHConfig, depth: int) -> list[Hop]:
+    if depth > _DEEPEST:
+        raise ValueError("its ProxyJump lines form a loop")
+    options = config.lookup(address.host)
+    hops: list[Hop] = []
+    if options.get("proxyjump", "none") != "none":
+        for jump in options["proxyjump"].split(","):
+            way = _route(
+                device, Address.parse(f"ssh://{jump.strip().removeprefix('ssh://')}"), config, depth + 1
+            )
+            hops += way[-1:] if hops else way
+    return [*hops, _hop(device, address, options, is_jump=depth > 0)]
+
+
+def _hop(device: Device, address: Address, options: paramiko.SSHConfigDict, is_jump: bool) -> Hop:
+    folder = Path.home() / ".ssh"
+    host, port = options["hostname"], address.port or int(options.get("port", 22))
+    key_files = _paths(list(options.get("identityfile", []))) or [folder / name for name in _DEFAULT_KEYS]
+    known_hosts = _paths(shlex.split(options.get("userknownhostsfile", ""))) or [folder / "known_hosts"]
+    known_hosts.append(_SYSTEM_KNOWN_HOSTS)
+    # The device's own files are all that count for it. A jump host may need them, or the user's.
+    if device.identity_file:
+        key_files = [device.identity_file, *(key_files if is_jump else [])]
+    if device.known_hosts:
+        known_hosts = [device.known_hosts, *(known_hosts if is_jump else [])]
+    # `no` is read as `accept-new`: a changed key is never accepted.
+    lenient = options.get("stricthostkeychecking", "").lower() in ("accept-new", "no", "off")
+    return Hop(
+        host=host,
+        port=port,
+        user=address.user or options.get("user") or getpass.getuser(),
+        key_files=tuple(key_files),
+        only_key_files=options.get("identitiesonly") == "yes" or bool(device.identity_file and not is_jump),
+        known_as=options.get("hostkeyalias") or (host if port == 22 else f"[{host}]:{port}").lower(),
+        known_hosts=tuple(known_hosts),
+        accept_new=device.host_keys == "accept-new" if device.host_keys else lenient,
+        proxy_command=options.get("proxycommand"),
+    )
+
+
+def _paths(texts: list[str]) -> list[Path]:
+    return [Path(os.path.expandvars(text)).expanduser() for text in texts]

@@ -1,0 +1,78 @@
+"""Runs the agent on a device over SSH."""
+
+import itertools
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ... import progress
+from ...bundle import AGENT, WEIGHTS, Bundle
+from ...errors import DeviceError
+from ..device import Device
+from ..machine import Machine
+from ..network import retrying
+from ..process import CHUNK, AgentProcess, relay
+from .files import FREE_KIB, free_bytes, install, workdir_word
+from .link import LINK_ERRORS, Link, output_of
+
+_FAREWELL_S = 0.5
+
+
+class Ssh:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        with progress.step(f"{device.name}: connecting"):
+            self.link = retrying(device, lambda seconds: Link(device, seconds))
+
+    def probe(self) -> Machine:
+        script = (
+            f"folder={workdir_word(self._device.workdir)}; "
+            'until cd "$folder" 2>/dev/null; do folder=$(dirname "$folder"); done; '
+            f'uname -s; uname -m; echo "$({FREE_KIB})"; cat /proc/cpuinfo /proc/meminfo'
+        )
+        result = self.link.run("looking at the device", script)
+        system, machine, df_line, proc = [*result.stdout.split("\n", 3), "", "", ""][:4]
+        if system != "Linux":
+            found = f"it runs {system}" if system else f"its login ran no command. {result.stderr}".strip()
+            raise DeviceError(f"{self._device.name}: the agent needs Linux and a shell, but {found}")
+        return Machine.parse(machine, proc, free_bytes(df_line))
+
+    def emulates(self, bundle: Bundle) -> bool:
+        return False
+
+    def start(self, bundle: Bundle, arguments: Sequence[str]) -> AgentProcess:
+        self.probe().require_fit(bundle, self._device.name)
+        folder = install(self.link, bundle, [AGENT, WEIGHTS])
+        # The inner shell tells the agent's process id. The outer one turns a signal into an exit status.
+        script = f"""sh -c 'echo $$; exec "$@"' sh {folder}/{AGENT} {shlex.join(arguments)}; exit $?"""
+        with self.link.step("starting the agent"):
+            channel = self.link.start(script)
+            output = output_of(channel)
+            heard = b""
+            while b"\n" not in heard:
+                if (data := next(output, None)) is None:
+                    raise EOFError("it was closed")
+                heard += data
+        process_id, _, rest = heard.partition(b"\n")
+        stderr = bytearray()
+
+        def wait(seconds: float) -> int | None:
+            channel.status_event.wait(seconds)
+            return channel.exit_status if channel.exit_status >= 0 else None
+
+        def read_stderr() -> bytes:
+            while channel.recv_stderr_ready():
+                stderr.extend(channel.recv_stderr(CHUNK))
+            return bytes(stderr)
+
+        def kill() -> None:
+            # The end of its stdin ends the agent, unless it is frozen.
+            with self.link.deadline(2 * _FAREWELL_S), suppress(DeviceError, *LINK_ERRORS):
+                channel.shutdown_write()
+                if wait(_FAREWELL_S) is None:
+                    self.link.run("stopping the agent", shlex.join(["kill", "-9", process_id.decode()]))
+
+        return AgentProcess(relay(itertools.chain([rest], output), channel.sendall), wait, read_stderr, kill)
+
+    def close(self) -> None:
+        self.link.close()

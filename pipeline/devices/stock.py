@@ -1,0 +1,51 @@
+"""Labs that already run TVM's own RPC server or tracker. stock_model.py is the part in the worker."""
+
+from pathlib import Path
+
+from .. import store
+from ..bundle import OBJECT, Bundle
+from ..compile.linking import link_library, runtime_digest
+from ..errors import DeviceError
+from .device import Address, Device
+from .local import require_no_gpu
+from .network import dial, retrying
+
+_DEFAULT_PORTS = {"tvm": 9090, "tracker": 9190}
+
+# By words of TVM's message.
+_CAUSES = {
+    "version": "The server's TVM version differs from ours, which `edgeship doctor` shows.",
+    "Failed to load dynamic shared library": "Does the target's profile match the server's architecture?",
+    "cannot find server that matches": "The server was started with --key, so reach it through its tracker.",
+    "": "If the server's process died, its CPU may lack a feature of the target's profile. See its log.",
+}
+
+
+def port_of(address: Address) -> int:
+    return address.port or _DEFAULT_PORTS[address.scheme]
+
+
+def require_reachable(device: Device) -> None:
+    """TVM's own errors do not tell an unknown name from a refusal or a time-out."""
+    address = device.address
+    retrying(device, lambda seconds: dial(device, address.host, port_of(address), seconds)).close()
+
+
+def shared_library(bundle: Bundle, device: Device) -> Path:
+    profile = bundle.manifest.profile
+    require_no_gpu(profile, device)
+    if OBJECT not in bundle.manifest.files:
+        raise DeviceError(
+            f"{device.name}: a stock RPC server needs {OBJECT}, which an image leaves out\n  Use the bundle."
+        )
+    key = store.key_of(bundle.manifest.files[OBJECT], runtime_digest(profile))
+    built = store.entry(
+        "library", key, lambda to: link_library(bundle.path / OBJECT, profile, to / "model.so")
+    )
+    return built / "model.so"
+
+
+def explain(doing: str, message: str) -> str:
+    last_line = (message.strip().splitlines() or ["the session ended"])[-1].strip()
+    cause = next(cause for words, cause in _CAUSES.items() if words in last_line)
+    return f"TVM RPC failed while {doing}: {last_line}\n  {cause}"

@@ -1,0 +1,189 @@
+"""Holds one output to its reference. The agent's compare.cc has the same rules, and one table tests both."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..signature import Check
+from ..tensors import Array
+from .results import Failure
+
+# How much looser than float32's the default tolerances are, for each type of float.
+_LOOSENESS = {"float64": 1, "float32": 1, "float16": 10, "bfloat16": 50}
+_COSINE_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Comparison:
+    max_abs_error: float  # infinite where it has no meaning
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def around(self, want: Array) -> Array:
+        return np.where(np.isfinite(want), self.atol + self.rtol * np.abs(_finite(want)), 0.0)
+
+
+def tolerance_for(want: Array, check: Check) -> Tolerance:
+    if (factor := _LOOSENESS.get(want.dtype.name)) is None:
+        return Tolerance()
+    largest = float(np.abs(_finite(want.astype(np.float64))).max(initial=0))
+    return Tolerance(
+        rtol=factor * 1e-3 if check.rtol is None else check.rtol,
+        atol=factor * min(1e-3, 1e-4 * largest) if check.atol is None else check.atol,
+    )
+
+
+@np.errstate(over="ignore")
+def compare(got: Array, want: Array, check: Check) -> Comparison:
+    if got.dtype != want.dtype:
+        message = f"got the dtype {got.dtype}, wanted {want.dtype}"
+        return Comparison(math.inf, Failure(rule="dtype", message=message))
+    if got.shape != want.shape:
+        message = f"got the shape {list(got.shape)}, wanted {list(want.shape)}"
+        return Comparison(math.inf, Failure(rule="shape", message=message))
+    if want.size == 0:
+        return Comparison(0.0, None)
+
+    got64, want64 = got.astype(np.float64), want.astype(np.float64)
+    if failure := _special_values(got64, want64):
+        return Comparison(math.inf, failure)
+    error = np.abs(_finite(got64) - _finite(want64))
+    tolerance = tolerance_for(want, check)
+    if check.elementwise and want.dtype.name in _LOOSENESS:
+        failure = _floats(got64, want64, error, tolerance, check.max_mismatch)
+    elif check.elementwise:
+        failure = _integers(got, want, error, check.max_mismatch)
+    if not failure and check.top_k is not None:
+        failure = _top_k(np.atleast_1d(got64), np.atleast_1d(want64), tolerance, check.top_k)
+    if not failure and check.min_cosine is not None:
+        failure = _directions(np.atleast_1d(got64), np.atleast_1d(want64), check.min_cosine)
+    return Comparison(float(error.max()), failure)
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def _index_of_largest(values: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(values), values.shape)))
+
+
+def _special_values(got: Array, want: Array) -> Failure | None:
+    wrong = ~((np.isfinite(got) & np.isfinite(want)) | (got == want) | (np.isnan(got) & np.isnan(want)))
+    if not (count := int(wrong.sum())):
+        return None
+    index = _index_of_largest(wrong)
+    message = (
+        f"{count} of {want.size} elements differ in being NaN or infinite; "
+        f"at {list(index)} got {got[index]:.9g}, wanted {want[index]:.9g}"
+    )
+    values = {"got": got[index].item(), "wanted": want[index].item()}
+    return Failure(rule="non_finite", message=message, index=index, mismatches=count, **values)
+
+
+def _allowed(size: int, max_mismatch: float) -> int:
+    # Not a plain floor: 0.29 * 100 is 28.999….
+    nearest = round(size * max_mismatch)
+    return nearest if nearest / size <= max_mismatch else nearest - 1
+
+
+def _integers(got: Array, want: Array, error: Array, max_mismatch: float) -> Failure | None:
+    wrong = got != want
+    if (count := int(wrong.sum())) <= _allowed(want.size, max_mismatch):
+        return None
+    index = _index_of_largest(np.where(wrong, error, -1))
+    message = (
+        f"{count} of {want.size} elements differ; at {list(index)} got {got[index]}, wanted {want[index]}"
+    )
+    return Failure(
+        rule="elementwise",
+        message=message,
+        index=index,
+        got=int(got[index]),
+        wanted=int(want[index]),
+        mismatches=count,
+    )
+
+
+def _floats(
+    got: Array, want: Array, error: Array, tolerance: Tolerance, max_mismatch: float
+) -> Failure | None:
+    excess = error - tolerance.around(want)
+    allowed = _allowed(want.size, max_mismatch)
+    if (count := int((excess > 0).sum())) <= allowed:
+        return None
+    index = _index_of_largest(excess)
+    rank = want.size - 1 - allowed
+    passing_atol = _rounded_up(float(np.partition(np.ravel(excess), rank)[rank]) + tolerance.atol)
+    message = (
+        f"{count} of {want.size} elements differ; at {list(index)} got {got[index]:.9g}, "
+        f"wanted {want[index]:.9g} (rtol {tolerance.rtol:.3g}, atol {tolerance.atol:.3g}; "
+        f"it would pass with atol {passing_atol:.3g})"
+    )
+    return Failure(
+        rule="elementwise",
+        message=message,
+        index=index,
+        got=float(got[index]),
+        wanted=float(want[index]),
+        mismatches=count,
+        passing_atol=passing_atol,
+    )
+
+
+def _rounded_up(value: float) -> float:
+    """To three digits, so that the figure passes as it is printed."""
+    return float(f"{value * 1.005:.3g}")
+
+
+def _top_k(got: Array, want: Array, tolerance: Tolerance, top_k: int) -> Failure | None:
+    k = min(top_k, want.shape[-1])
+    # As in PyTorch, NaN ranks first.
+    got, want = (np.where(np.isnan(values), np.inf, values) for values in (got, want))
+    kth = np.partition(want, -k, axis=-1)[..., -k, None]
+    slack = tolerance.around(kth)
+    order = np.argsort(-got, axis=-1, kind="stable")
+    ranked = np.take_along_axis(want, order, axis=-1)
+    wrong = (ranked[..., :k] < kth - slack).any(axis=-1) | (ranked[..., k:] > kth + slack).any(axis=-1)
+    if not (count := int(wrong.sum())):
+        return None
+    index = _index_of_largest(wrong)
+    wanted = np.argsort(-want[index], kind="stable")[:k]
+    message = (
+        f"the top {k} differ in the vector at {list(index)}: "
+        f"got the indices {order[index][:k].tolist()}, wanted {wanted.tolist()}"
+    )
+    return Failure(rule="top_k", message=message, index=index, mismatches=count)
+
+
+def _unit_vectors(values: Array) -> Array:
+    # Scaled first, or the squares of very large and very small values would leave a double's range.
+    values = _finite(values)
+    scale = np.abs(values).max(axis=-1, keepdims=True)
+    values = values / np.where(scale == 0, 1, scale)
+    unit: Array = values / np.where(scale == 0, 1, np.linalg.norm(values, axis=-1, keepdims=True))
+    return unit
+
+
+def _directions(got: Array, want: Array, min_cosine: float) -> Failure | None:
+    got, want = _unit_vectors(got), _unit_vectors(want)
+    cosines = np.where(got.any(axis=-1) | want.any(axis=-1), (got * want).sum(axis=-1), 1.0)
+    wrong = cosines < min_cosine - _COSINE_ROUNDING
+    if not (count := int(wrong.sum())):
+        return None
+    index = _index_of_largest(wrong)
+    message = f"the vector at {list(index)} has the cosine {cosines[index]:.9g}, below {min_cosine}"
+    return Failure(
+        rule="min_cosine",
+        message=message,
+        index=index,
+        got=float(cosines[index]),
+        wanted=min_cosine,
+        mismatches=count,
+    )

@@ -1,0 +1,52 @@
+"""What a validation found. These are the `validations` of report.json."""
+
+from typing import Literal
+
+from ..signature import Record
+
+Status = Literal["passed", "failed", "error", "unreachable", "skipped"]
+Rule = Literal["missing", "dtype", "shape", "non_finite", "elementwise", "top_k", "min_cosine"]
+
+
+class Failure(Record):
+    """How one output broke a rule in one case. The index is of the worst element or a bad vector."""
+
+    rule: Rule
+    message: str
+    case: str = ""
+    index: tuple[int, ...] | None = None
+    got: int | float | None = None
+    wanted: int | float | None = None
+    mismatches: int | None = None
+    passing_atol: float | None = None  # the smallest that would pass this case, at the same rtol
+    arrays: str | None = None  # the name of the file that holds `got` and `wanted`, if they were saved
+
+
+class OutputResult(Record):
+    name: str
+    passed: bool
+    max_abs_error: float | None  # over every case; None when it is not finite
+    failures: tuple[Failure, ...] = ()  # one for each case that failed
+
+
+class Latency(Record):
+    p50: float
+    p99: float
+
+
+class Validation(Record):
+    model: str
+    target: str
+    device: str
+    passed: bool
+    status: Status
+    emulated: bool = False
+    error: str | None = None  # why it did not pass
+    warnings: tuple[str, ...] = ()
+    latency_ms: Latency | None = None
+    max_latency_ms: float | None = None
+    outputs: tuple[OutputResult, ...] = ()
+    cases: int = 0  # how many were run
+    connect: str | None = None
+    bundle_digest: str | None = None
+    versions: dict[str, str] = {}  # of the tools that built the bundle  # noqa: RUF012

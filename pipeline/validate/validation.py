@@ -1,0 +1,136 @@
+"""Runs a bundle's reference cases on one device, and times it."""
+
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import progress
+from ..bundle import Bundle
+from ..devices import Device, NotRunnableError, Session, UnreachableError, connect
+from ..errors import BundleError, ConfigError, EdgeshipError
+from ..tensors import Array, Case, save_tensors
+from .compare import Comparison, compare
+from .results import Failure, Latency, OutputResult, Status, Validation
+
+_STATUSES: dict[type, Status] = {UnreachableError: "unreachable", NotRunnableError: "skipped"}
+
+
+@dataclass
+class _Findings:
+    """Kept as they come, so that a wrong answer still counts when the device dies later."""
+
+    emulated: bool
+    cases: int = 0
+    errors: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, list[Failure]] = field(default_factory=dict)
+    latency: Latency | None = None
+    fault: EdgeshipError | None = None
+
+
+def validate(
+    bundle: Bundle, device: Device | str, *, image: Path | None = None, arrays: Path | None = None
+) -> Validation:
+    """A fault of the device, the bundle or the model is a result, and is never raised.
+
+    `connect: docker` runs `image`. The arrays of each failed output are saved in the folder `arrays`.
+    """
+    device = Device.of(device)
+    found = _Findings(emulated=device.connect == "emulator")
+    try:
+        bundle.verify()
+        if not bundle.manifest.cases:
+            raise BundleError(f"the bundle {bundle.path} has no reference case, so nothing can be proved")
+        with connect(bundle, device, image=image) as session:
+            found.emulated = session.emulated
+            with progress.step(f"{device.name}: checking {bundle.manifest.model}"):
+                for name, case in bundle.cases():
+                    _check_case(bundle, session, name, case, found, arrays)
+            if not session.emulated and not any(found.failures.values()):
+                with progress.step(f"{device.name}: timing {bundle.manifest.model}"):
+                    timing = session.measure(next(bundle.cases())[1].inputs)
+                found.latency = Latency(p50=timing.p50_ms, p99=timing.p99_ms)
+    except EdgeshipError as error:
+        found.fault = error
+    return _conclude(bundle, device, found)
+
+
+def _check_case(
+    bundle: Bundle, session: Session, name: str, case: Case, found: _Findings, arrays: Path | None
+) -> None:
+    got: Mapping[str, Array] = {}
+    absence = "the device and the reference do not both have it"
+    try:
+        got = session.run(**case.inputs)
+    except ConfigError as error:
+        absence = f"inputs that PyTorch took were refused: {error}"
+    for output in dict.fromkeys([*(spec.name for spec in bundle.manifest.signature.outputs), *case.outputs]):
+        saved = None
+        if output in got and output in case.outputs:
+            result = compare(got[output], case.outputs[output], bundle.manifest.checks[output])
+            if result.failure and arrays is not None:
+                saved = _save(arrays, {"got": got[output], "wanted": case.outputs[output]})
+        else:
+            result = Comparison(math.inf, Failure(rule="missing", message=absence))
+        found.errors[output] = max(found.errors.get(output, 0.0), result.max_abs_error)
+        failures = found.failures.setdefault(output, [])
+        if result.failure:
+            failures.append(result.failure.model_copy(update={"case": name, "arrays": saved}))
+    found.cases += 1
+
+
+def _save(folder: Path, arrays: Mapping[str, Array]) -> str:
+    # The report gives the file's name, so no name of the user's has to be made fit for a path.
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="", suffix=".safetensors", delete=False) as file:
+        save_tensors(Path(file.name), arrays)
+    return Path(file.name).name
+
+
+def _conclude(bundle: Bundle, device: Device, found: _Findings) -> Validation:
+    manifest, budget = bundle.manifest, bundle.manifest.max_latency_ms
+    wrong = [_summary(name, failures) for name, failures in found.failures.items() if failures]
+    if budget is not None and found.latency and found.latency.p50 > budget:
+        wrong.append(f"the latency is {found.latency.p50:.4g} ms (p50), over max_latency_ms of {budget:g}")
+    status: Status = "passed"
+    if wrong:
+        status = "failed"
+    elif found.fault:
+        status = _STATUSES.get(type(found.fault), "error")
+
+    warnings = manifest.warnings
+    if budget is not None and found.emulated and found.cases:
+        warnings += (f"max_latency_ms ({budget:g}) is not checked: an emulator says nothing of latency",)
+    outputs = tuple(
+        OutputResult(
+            name=name,
+            passed=not found.failures[name] and found.cases == len(manifest.cases),
+            max_abs_error=error if math.isfinite(error) else None,
+            failures=tuple(found.failures[name]),
+        )
+        for name, error in found.errors.items()
+    )
+    return Validation(
+        model=manifest.model,
+        target=manifest.target,
+        device=device.name,
+        passed=status == "passed",
+        status=status,
+        emulated=found.emulated,
+        error="\n".join([*wrong, *([str(found.fault)] if found.fault else [])]) or None,
+        warnings=warnings,
+        latency_ms=found.latency,
+        max_latency_ms=budget,
+        outputs=outputs,
+        cases=found.cases,
+        connect=device.connect,
+        bundle_digest=bundle.digest,
+        versions=manifest.versions,
+    )
+
+
+def _summary(output: str, failures: list[Failure]) -> str:
+    worst = max(failures, key=lambda each: math.inf if each.passing_atol is None else each.passing_atol)
+    others = f" and {len(failures) - 1} more" if len(failures) > 1 else ""
+    return f"output `{output}` failed, case `{worst.case}`{others}: {worst.message}"

@@ -1,0 +1,94 @@
+#include "check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+
+#include "compare.h"
+#include "json.h"
+#include "safetensors.h"
+
+namespace edgeship {
+namespace {
+
+constexpr int kCheckFormat = 1;
+
+void PrintJson(const Manifest& manifest, const std::vector<OutputResult>& results, bool passed) {
+  ffi::json::Array outputs;
+  for (const OutputResult& result : results) {
+    ffi::Any error, failure;
+    if (std::isfinite(result.max_abs_error)) error = result.max_abs_error;
+    if (result.failure) failure = *result.failure;
+    outputs.push_back(ffi::json::Object{
+        {"name", result.name}, {"passed", !result.failure}, {"max_abs_error", error}, {"failure", failure}});
+  }
+  ffi::json::Array warnings;
+  for (const std::string& warning : manifest.warnings) warnings.push_back(warning);
+  std::cout << ffi::json::Stringify(ffi::json::Object{{"format", kCheckFormat},
+                                                      {"passed", passed},
+                                                      {"error", nullptr},
+                                                      {"model", manifest.model},
+                                                      {"cases", static_cast<int64_t>(manifest.cases.size())},
+                                                      {"warnings", warnings},
+                                                      {"outputs", outputs}})
+            << std::endl;
+}
+
+void PrintText(const Manifest& manifest, const std::vector<OutputResult>& results, bool passed) {
+  for (const std::string& warning : manifest.warnings) std::cerr << "warning: " << warning << "\n";
+  for (const OutputResult& result : results) {
+    if (result.failure) {
+      std::cerr << "output `" << result.name << "` failed, " << *result.failure << "\n";
+    } else {
+      std::cout << "output `" << result.name << "` passed, largest error " << result.max_abs_error << "\n";
+    }
+  }
+  std::cout << manifest.model << (passed ? " passed" : " failed") << " on " << manifest.cases.size()
+            << (manifest.cases.size() == 1 ? " case" : " cases") << std::endl;
+}
+
+}  // namespace
+
+std::vector<OutputResult> CheckCases(Model& model) {
+  const Manifest& manifest = model.manifest();
+  if (manifest.cases.empty()) throw BundleError("the bundle has no reference case, so nothing can be proved");
+  std::vector<OutputResult> results;
+  for (const TensorSpec& output : manifest.signature.outputs) results.push_back({output.name});
+
+  for (const CaseEntry& entry : manifest.cases) {
+    File file(manifest.VerifiedPath(entry.file));
+    SafetensorsReader recorded(file);
+    NamedTensors got;
+    std::optional<std::string> refusal;
+    try {
+      got = model.Run(recorded.ReadAll("input/"));
+    } catch (const InputError& error) {
+      refusal = Text("inputs that PyTorch took were refused: ", error.what());
+    }
+    for (OutputResult& result : results) {
+      Comparison comparison = refusal ? Comparison{INFINITY, refusal}
+                                      : Compare(got.at(result.name), recorded.Read("output/" + result.name),
+                                                manifest.checks.at(result.name));
+      result.max_abs_error = std::max(result.max_abs_error, comparison.max_abs_error);
+      if (comparison.failure && !result.failure) {
+        result.failure = Text("case `", entry.name, "`: ", *comparison.failure);
+      }
+    }
+  }
+  return results;
+}
+
+bool ReportCheck(Model& model, bool as_json) {
+  std::vector<OutputResult> results = CheckCases(model);
+  bool passed = std::ranges::none_of(results, [](const auto& result) { return result.failure.has_value(); });
+  (as_json ? PrintJson : PrintText)(model.manifest(), results, passed);
+  return passed;
+}
+
+void ReportCheckError(const std::string& message) {
+  std::cout << ffi::json::Stringify(
+                   ffi::json::Object{{"format", kCheckFormat}, {"passed", false}, {"error", message}})
+            << std::endl;
+}
+
+}  // namespace edgeship

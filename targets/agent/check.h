@@ -1,0 +1,26 @@
+// `agent check`: runs the bundle's reference cases on this device.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model.h"
+
+namespace edgeship {
+
+struct OutputResult {
+  std::string name;
+  double max_abs_error = 0;
+  std::optional<std::string> failure;  // of the first case that failed
+};
+
+std::vector<OutputResult> CheckCases(Model& model);
+
+// Prints the results, and returns whether every output passed.
+bool ReportCheck(Model& model, bool as_json);
+
+// What `--json` prints when the cases could not be run.
+void ReportCheckError(const std::string& message);
+
+}  // namespace edgeship

@@ -1,0 +1,99 @@
+#include "manifest.h"
+
+#include "file.h"
+#include "json.h"
+#include "sha256.h"
+
+namespace edgeship {
+namespace {
+
+constexpr int kBundleFormat = 1;
+
+std::vector<TensorSpec> ParseSpecs(const Json& list) {
+  std::vector<TensorSpec> specs;
+  for (const Json& spec : list.Elements()) {
+    specs.push_back({spec["name"].As<std::string>(), spec["dtype"].As<std::string>(), {}});
+    for (const Json& size : spec["shape"].Elements()) {
+      specs.back().shape.push_back({size.If<int64_t>(), size.If<std::string>()});
+    }
+  }
+  return specs;
+}
+
+Signature ParseSignature(const Json& json) {
+  Signature signature{ParseSpecs(json["inputs"]), ParseSpecs(json["outputs"]), {}};
+  for (const Json& axis : json["axes"].Elements()) {
+    signature.axes[axis["name"].As<std::string>()] = {axis["min"].As<int64_t>(), axis["max"].If<int64_t>(),
+                                                      axis["multiple_of"].As<int64_t>()};
+  }
+  return signature;
+}
+
+Manifest ParseManifest(const Json& json) {
+  Manifest manifest;
+  manifest.model = json["model"].As<std::string>();
+  Json profile = json["profile"];
+  manifest.profile = profile["name"].As<std::string>();
+  manifest.cpu_features = profile["features"].List<std::string>();
+  manifest.wants_gpu = profile["accelerator"].If<ffi::json::Object>().has_value();
+  manifest.threads = profile["threads"].If<int>();
+  manifest.signature = ParseSignature(json["signature"]);
+  for (const TensorSpec& output : manifest.signature.outputs) {
+    Json check = json["checks"][output.name];
+    manifest.checks[output.name] = {check["rtol"].If<double>(),         check["atol"].If<double>(),
+                                    check["top_k"].If<int64_t>(),       check["min_cosine"].If<double>(),
+                                    check["max_mismatch"].As<double>(), check["elementwise"].As<bool>()};
+  }
+  for (const Json& entry : json["program"]["parameters"].Elements()) {
+    manifest.parameters.push_back(
+        {entry["function"].If<std::string>(), entry["weights"].List<std::string>()});
+  }
+  manifest.guards = json["program"]["guards"].List<std::string>();
+  for (const Json& entry : json["cases"].Elements()) {
+    manifest.cases.push_back({entry["name"].As<std::string>(), entry["file"].As<std::string>()});
+  }
+  manifest.warnings = json["warnings"].List<std::string>();
+  for (const auto& [file, digest] : json["files"].Members())
+    manifest.digests[file] = digest.As<std::string>();
+  return manifest;
+}
+
+}  // namespace
+
+Manifest Manifest::Read(const std::string& folder) {
+  const std::string path = folder + "/manifest.json";
+  File file(path);
+  std::string text(file.Size(), '\0');
+  file.Read(0, text);
+  int format;
+  try {
+    Json json = Json::Parse(text);
+    format = json["format"].As<int>();
+    if (format <= kBundleFormat) {
+      Manifest manifest = ParseManifest(json);
+      manifest.folder = folder;
+      return manifest;
+    }
+  } catch (const std::exception& error) {
+    throw BundleError(Text(path, " is damaged: ", MessageOf(error), "\n  Copy or build the bundle again."));
+  }
+  throw BundleError(Text(path, " is of format ", format, ", and this agent reads up to ", kBundleFormat,
+                         "\n  Run the agent that came with the bundle."));
+}
+
+std::string Manifest::VerifiedPath(const std::string& file) const {
+  std::string path = folder + "/" + file;
+  Verify(file, path);
+  return path;
+}
+
+void Manifest::Verify(const std::string& file, const std::string& path) const {
+  auto listed = digests.find(file);
+  if (listed == digests.end() || listed->second != FileDigest(File(path))) {
+    throw BundleError(Text(path,
+                           " is damaged, or belongs to another bundle: its digest is not the manifest's",
+                           "\n  Copy or build the bundle again."));
+  }
+}
+
+}  // namespace edgeship

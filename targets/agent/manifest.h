@@ -1,0 +1,51 @@
+// A bundle's manifest.json, as far as the agent needs it. The Python side's bundle.py defines it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "signature.h"
+
+namespace edgeship {
+
+struct Check {
+  std::optional<double> rtol, atol;
+  std::optional<int64_t> top_k;
+  std::optional<double> min_cosine;
+  double max_mismatch;
+  bool elementwise;
+};
+
+struct Parameter {
+  std::optional<std::string> function;
+  std::vector<std::string> weights;
+};
+
+struct CaseEntry {
+  std::string name, file;
+};
+
+struct Manifest {
+  static Manifest Read(const std::string& folder);
+
+  // The path of one of the bundle's files, once its digest is found to be right.
+  std::string VerifiedPath(const std::string& file) const;
+  void Verify(const std::string& file, const std::string& path) const;
+
+  std::string folder;
+  std::string model, profile;
+  std::vector<std::string> cpu_features;
+  bool wants_gpu;
+  std::optional<int> threads;
+  Signature signature;
+  std::map<std::string, Check> checks;
+  std::vector<Parameter> parameters;
+  std::vector<std::string> guards;
+  std::vector<CaseEntry> cases;
+  std::vector<std::string> warnings;
+  std::map<std::string, std::string> digests;
+};
+
+}  // namespace edgeship

@@ -1,0 +1,52 @@
+#include "memory_pool.h"
+
+#include <tvm/runtime/device_api.h>
+
+namespace edgeship {
+
+void MemoryPool::BeginCall() {
+  std::lock_guard lock(mutex_);
+  ++call_;
+}
+
+MemoryPool::Buffer MemoryPool::Alloc(DLDevice device, size_t size, size_t alignment, DLDataType type_hint) {
+  // A small tensor must not take the block that a large one is about to need.
+  constexpr size_t kLoosestFit = 4;
+  std::lock_guard lock(mutex_);
+  if (auto fit = spares_.lower_bound(size); fit != spares_.end() && fit->first / kLoosestFit <= size) {
+    return spares_.extract(fit).mapped().buffer;
+  }
+  size_t released = 0;
+  for (auto spare = spares_.begin(); spare != spares_.end() && released < size;) {
+    if (spare->second.last_call == call_) {
+      ++spare;
+      continue;
+    }
+    released += spare->first;
+    Release(spare->second.buffer);
+    spare = spares_.erase(spare);
+  }
+  void* data = tvm::runtime::DeviceAPI::Get(device)->AllocDataSpace(device, size, alignment, type_hint);
+  held_ += size;
+  return {data, size, device, type()};
+}
+
+void MemoryPool::Free(const Buffer& buffer) {
+  std::lock_guard lock(mutex_);
+  if (call_ == 0) return Release(buffer);
+  // In front of its equals: the block that was used last is the one still in the cache.
+  spares_.emplace_hint(spares_.lower_bound(buffer.size), buffer.size, Spare{buffer, call_});
+}
+
+void MemoryPool::Clear() {
+  std::lock_guard lock(mutex_);
+  for (const auto& [size, spare] : spares_) Release(spare.buffer);
+  spares_.clear();
+}
+
+void MemoryPool::Release(const Buffer& buffer) {
+  tvm::runtime::DeviceAPI::Get(buffer.device)->FreeDataSpace(buffer.device, buffer.data);
+  held_ -= buffer.size;
+}
+
+}  // namespace edgeship

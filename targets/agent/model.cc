@@ -1,0 +1,100 @@
+#include "model.h"
+
+#include <tvm/runtime/device_api.h>
+#include <tvm/runtime/vm/executable.h>
+
+#include "cpu_features.h"
+#include "errors.h"
+#include "safetensors.h"
+
+namespace edgeship {
+
+namespace ffi = tvm::ffi;
+
+Model::Model(Manifest manifest)
+    : manifest_(std::move(manifest)), device_(manifest_.wants_gpu ? DLDevice{kDLCUDA, 0} : kHost) {
+  RequireHardware();
+  StartVirtualMachine();
+  PrepareParameters();
+}
+
+void Model::RequireHardware() const {
+  std::string lacking;
+  for (const std::string& feature : manifest_.cpu_features) {
+    if (!CpuHas(feature)) lacking += (lacking.empty() ? "`" : ", `") + feature + "`";
+  }
+  if (!lacking.empty()) {
+    throw std::runtime_error(Text("this bundle (profile ", manifest_.profile,
+                                  ") needs CPU features that the device lacks: ", lacking,
+                                  "\n  `edgeship doctor` names the profile that fits the device."));
+  }
+  if (!tvm::runtime::DeviceAPI::Get(device_, /*allow_missing=*/true)) {
+    throw std::runtime_error("this bundle needs a GPU, and the agent was built without support for one");
+  }
+}
+
+void Model::StartVirtualMachine() {
+  auto executable = ffi::Function::GetGlobalRequired("ffi.SystemLib")().cast<ffi::Module>();
+  vm_module_ = executable->GetFunction("vm_load_executable").value()();
+  vm_ = static_cast<tvm::runtime::vm::VirtualMachine*>(vm_module_.cast<ffi::Module>().operator->());
+  // The first device runs the kernels; the last one holds shapes, and must be the host.
+  vm_->Init({device_, kHost}, {tvm::runtime::memory::kNaive, tvm::runtime::memory::kNaive});
+  vm_->allocators = {&device_memory_, &host_memory_};
+}
+
+// One at a time, so that the weights as stored and as packed are never all in memory together.
+void Model::PrepareParameters() {
+  File file(manifest_.VerifiedPath("weights.safetensors"));
+  SafetensorsReader stored(file);
+  for (const Parameter& parameter : manifest_.parameters) {
+    Call weights;
+    for (const std::string& name : parameter.weights) weights.push_back(OnDevice(stored.Read(name), device_));
+    parameters_.push_back(parameter.function ? CallFunction(*parameter.function, weights) : weights.at(0));
+  }
+}
+
+ffi::Any Model::CallFunction(const std::string& name, const Call& arguments) {
+  std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
+  ffi::Any result;
+  vm_->InvokeClosurePacked(vm_->GetClosure(name), ffi::PackedArgs(views.data(), views.size()), &result);
+  tvm::runtime::DeviceAPI::Get(device_)->StreamSync(device_, nullptr);
+  return result;
+}
+
+Model::Call Model::Bind(const NamedTensors& inputs) const {
+  Call call;
+  for (const Tensor& input : manifest_.signature.Bind(inputs)) call.push_back(OnDevice(input, device_));
+  call.insert(call.end(), parameters_.begin(), parameters_.end());
+  return call;
+}
+
+std::vector<Tensor> Model::Invoke(const Call& call) {
+  device_memory_.BeginCall();
+  host_memory_.BeginCall();
+  auto returned = CallFunction("main", call).cast<ffi::Array<Tensor>>();
+  std::vector<Tensor> outputs(returned.begin(), returned.end());
+  const auto& guards = manifest_.guards;
+  if (outputs.size() != manifest_.signature.outputs.size() + !guards.empty()) {
+    throw BundleError("the model's code returns other outputs than its manifest lists");
+  }
+  if (!guards.empty()) {
+    Tensor tripped = OnDevice(outputs.back(), kHost);
+    outputs.pop_back();
+    std::span<char> flags = BytesOf(tripped);
+    for (size_t i = 0; i < flags.size(); ++i) {
+      if (flags[i]) throw InputError(guards.at(i));
+    }
+  }
+  return outputs;
+}
+
+NamedTensors Model::Run(const NamedTensors& inputs) {
+  std::vector<Tensor> outputs = Invoke(Bind(inputs));
+  NamedTensors named;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    named[manifest_.signature.outputs[i].name] = OnDevice(outputs[i], kHost);
+  }
+  return named;
+}
+
+}  // namespace edgeship

@@ -1,0 +1,105 @@
+#include "rpc.h"
+
+#include <poll.h>
+#include <tvm/ffi/reflection/registry.h>
+#include <unistd.h>
+
+#include <chrono>
+
+#include "json.h"
+#include "runtime/rpc/rpc_endpoint.h"
+#include "safetensors.h"
+#include "threads.h"
+
+namespace edgeship {
+namespace {
+
+// Whatever comes before this line is a login script's talk. The number is the version of the functions below.
+constexpr std::string_view kRpcMarker = "edgeship-agent-rpc 1\n";
+
+class StdioChannel final : public tvm::runtime::RPCChannel {
+ public:
+  // A stray print must not end up in the protocol, so stdout is pointed at stderr.
+  StdioChannel() : out_(dup(STDOUT_FILENO)) { dup2(STDERR_FILENO, STDOUT_FILENO); }
+
+  size_t Send(const void* data, size_t size) override { return Counted(write(out_, data, size)); }
+  size_t Recv(void* data, size_t size) override { return Counted(read(STDIN_FILENO, data, size)); }
+
+ private:
+  static size_t Counted(ssize_t count) {
+    if (count < 0) throw std::runtime_error(Text("the link to the client broke: ", std::strerror(errno)));
+    return count;
+  }
+
+  int out_;
+};
+
+NamedTensors InputsIn(const ffi::Bytes& request) {
+  return SafetensorsReader(std::string_view(request.data(), request.size())).ReadAll("input/");
+}
+
+// Milliseconds for each call, as doubles. It stops after `calls`, or once `seconds` are spent, but makes at
+// least one warm-up call and one timed call.
+std::string TimeCalls(Model& model, const NamedTensors& inputs, int64_t warmup, int64_t calls,
+                      double seconds) {
+  const Model::Call call = model.Bind(inputs);
+  auto sample = [&](int64_t count, double budget_ms) {
+    std::vector<double> samples;
+    do {
+      auto start = std::chrono::steady_clock::now();
+      model.Invoke(call);
+      samples.push_back(
+          std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+      budget_ms -= samples.back();
+    } while (std::ssize(samples) < count && budget_ms > 0);
+    return samples;
+  };
+  sample(warmup, seconds * 250);
+  std::vector<double> samples = sample(calls, seconds * 1000);
+  return {reinterpret_cast<const char*>(samples.data()), samples.size() * sizeof(double)};
+}
+
+// A reply is bytes; a string instead says why the inputs were refused.
+template <typename Work>
+ffi::Any BytesOrRefusal(Work work) {
+  try {
+    return ffi::Bytes(work());
+  } catch (const InputError& error) {
+    return ffi::String(error.what());
+  } catch (const std::exception& error) {
+    TVM_FFI_THROW(RuntimeError) << MessageOf(error);
+    TVM_FFI_UNREACHABLE();
+  }
+}
+
+}  // namespace
+
+void ExitOnHangUp() {
+  StartThread([] {
+    pollfd input{STDIN_FILENO, POLLRDHUP, 0};
+    while (poll(&input, 1, -1) < 1) {
+    }
+    _exit(0);
+  });
+}
+
+// All tensors of a call travel in one safetensors message: one round trip, and no remote object to free.
+void ServeRpc(Model& model) {
+  auto run = [&model](ffi::Bytes request) {
+    return BytesOrRefusal([&] {
+      NamedTensors reply;
+      for (const auto& [name, tensor] : model.Run(InputsIn(request))) reply["output/" + name] = tensor;
+      return WriteSafetensors(reply);
+    });
+  };
+  auto time = [&model](ffi::Bytes request, int64_t warmup, int64_t calls, double seconds) {
+    return BytesOrRefusal([&] { return TimeCalls(model, InputsIn(request), warmup, calls, seconds); });
+  };
+  ffi::reflection::GlobalDef().def("edgeship.run", run).def("edgeship.time", time);
+
+  auto channel = std::make_unique<StdioChannel>();
+  channel->Send(kRpcMarker.data(), kRpcMarker.size());
+  tvm::runtime::RPCEndpoint::Create(std::move(channel), "agent", "")->ServerLoop();
+}
+
+}  // namespace edgeship

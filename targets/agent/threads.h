@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+namespace edgeship {
+
+// Starts a detached thread whose stack can hold a kernel's scratch space; musl's default is 128 kB.
+void StartThread(std::function<void()> work);
+
+// The cores that this process may use: its affinity, and its control group's quota.
+int UsableCores();
+
+}  // namespace edgeship

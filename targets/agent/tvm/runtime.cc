@@ -1,0 +1,18 @@
+// TVM's virtual machine and RPC endpoint. The agent brings its own CPU device and thread pool, and the
+// socket transports are left out so that RPC cannot be offered on a network.
+#include "runtime/device_api.cc"
+#include "runtime/file_utils.cc"
+#include "runtime/logging.cc"
+#include "runtime/memory/memory_manager.cc"
+#include "runtime/module.cc"
+#include "runtime/rpc/rpc_endpoint.cc"
+#include "runtime/rpc/rpc_local_session.cc"
+#include "runtime/rpc/rpc_module.cc"
+#include "runtime/rpc/rpc_session.cc"
+#include "runtime/tensor.cc"
+#include "runtime/timer.cc"
+#include "runtime/vm/builtin.cc"
+#include "runtime/vm/bytecode.cc"
+#include "runtime/vm/executable.cc"
+#include "runtime/vm/vm.cc"
+#include "runtime/workspace_pool.cc"
