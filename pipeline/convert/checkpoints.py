@@ -1,0 +1,71 @@
+"""`weights: FILE`: a state dict, loaded without running any code from the file."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ..errors import ConfigError
+from .user_code import blamed_on
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model")
+_PREFIXES = ("module.", "_orig_mod.")  # from DataParallel and torch.compile
+_RESAVE = "Where you trust the file, load it, and save it again with `torch.save(model.state_dict(), FILE)`."
+
+
+def load_weights(module: torch.nn.Module, path: Path, where: str) -> None:
+    own = module.state_dict()
+    state = _without_prefixes(_read(path, where), own)
+    # One of the names of a tied tensor is enough: safetensors keeps only one.
+    loaded = {own[key].data_ptr() for key in state if key in own}
+    missing = [key for key in own if key not in state and own[key].data_ptr() not in loaded]
+    reshaped = [
+        f"{key} is {list(value.shape)}, not {list(own[key].shape)}"
+        for key, value in state.items()
+        if key in own and value.shape != own[key].shape
+    ]
+    faults = {"Missing": missing, "Extra": [key for key in state if key not in own], "Wrong shape": reshaped}
+    if any(faults.values()):
+        lines = "".join(f"\n  {label}: {_some(keys)}." for label, keys in faults.items() if keys)
+        raise ConfigError(
+            f"{where}: {path.name} does not fit the model{lines}\n  Build the model as it was built for training."
+        )
+    module.load_state_dict(state, strict=False)
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
+
+
+def _is_state(content: Any) -> bool:
+    return isinstance(content, Mapping) and all(isinstance(v, torch.Tensor) for v in content.values())
+
+
+def _read(path: Path, where: str) -> Mapping[str, torch.Tensor]:
+    with blamed_on(where, f"reading {path.name}"):
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise ConfigError(
+                f"{where}: {path.name} is not a plain state dict. A whole pickled model, or any other Python "
+                f"object, would run code as it loads\n  {_RESAVE}"
+            ) from None
+    inner = [content.get(key) for key in _WRAPPERS] if isinstance(content, Mapping) else []
+    for candidate in (content, *inner):
+        if _is_state(candidate):
+            return dict(candidate)
+    raise ConfigError(f"{where}: {path.name} holds no state dict, alone or under `state_dict`\n  {_RESAVE}")
+
+
+def _without_prefixes(
+    state: Mapping[str, torch.Tensor], own: Mapping[str, Any]
+) -> Mapping[str, torch.Tensor]:
+    for prefix in _PREFIXES:
+        if state and all(key.startswith(prefix) for key in state) and not state.keys() <= own.keys():
+            return _without_prefixes({key.removeprefix(prefix): value for key, value in state.items()}, own)
+    return state

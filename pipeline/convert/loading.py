@@ -1,0 +1,58 @@
+"""A deploy.yaml's model, loaded: its source, weights and samples."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ..config import Model, PythonSamples
+from .fingerprint import fingerprint
+from .samples import make_subject
+from .sources import open_source
+from .subject import Subject, set_eval_mode
+from .user_code import UserCode
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    subject: Subject
+    code: UserCode
+    fingerprint: str  # covers all that shapes the conversion, and nothing else
+
+
+def load_model(model: Model) -> LoadedModel:
+    """Raises `ConfigError` for a source, checkpoint or samples that do not work."""
+    functions = [
+        model.source.python,
+        model.samples.python if isinstance(model.samples, PythonSamples) else None,
+    ]
+    code = UserCode([function.file for function in functions if function], model.directory)
+    with code.active():
+        with _seeded():
+            opened = open_source(model, code)
+        notes = set_eval_mode(opened.module)
+        if opened.untrained and not model.source.weights:
+            notes += (
+                f"the hub has no values for these weights, which are random: {', '.join(opened.untrained)}",
+            )
+        with _seeded():
+            subject = replace(make_subject(model, opened, code), notes=notes)
+        return LoadedModel(subject, code, fingerprint(subject, code, opened.description))
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Code that draws random weights or samples gives the same ones in every run."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

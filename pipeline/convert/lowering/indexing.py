@@ -1,0 +1,193 @@
+"""Reading and writing by index. An index out of range fails the call, as it does in PyTorch."""
+
+import math
+from collections.abc import Sequence
+
+from ...graph import Node, Size, ops
+from .algebra import (
+    Operand,
+    add,
+    as_node,
+    at_least_1d,
+    axis_of,
+    both,
+    combiner,
+    coordinates,
+    div,
+    either,
+    extreme,
+    flatten,
+    le,
+    lt,
+    maximum,
+    ne,
+    sub,
+    take,
+    take_along,
+    where,
+    widen,
+)  # fmt: skip
+from .elementwise import floor_quotient
+from .registry import Call, NotLowerableError, lowers
+
+Indices = Sequence[Node | None]
+
+
+def checked(call: Call, index: Node, size: Size, from_end: bool = False) -> Node:
+    """The index as int64, guarded. With `from_end`, a negative one counts from the end."""
+    index = ops.cast(index, "int64")
+    if not call.name.startswith("_unsafe"):
+        lowest = -size if from_end else 0
+        outside = either(lt(index, lowest), le(size, index))
+        call.guard(outside, f"an index is out of range ({lowest} to {size - 1})")
+    return where(lt(index, 0), add(index, size), index) if from_end else index
+
+
+@lowers("embedding")
+def embedding(call: Call, table: Node, ids: Node, *only_for_training: object) -> Node:
+    return ops.gather(table, [checked(call, ids, table.shape[0])])
+
+
+@lowers("index_select")
+def index_select(call: Call, x: Node, dim: int, index: Node) -> Node:
+    x, axis = at_least_1d(x), axis_of(x, dim)
+    return ops.reshape(take(x, axis, checked(call, at_least_1d(index), x.shape[axis])), call.shape)
+
+
+@lowers("gather")
+def gather(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool) -> Node:
+    if 0 in call.shape:
+        return ops.expand(as_node(0, call.dtype), call.shape)
+    x, axis = at_least_1d(x), axis_of(x, dim)
+    return ops.reshape(take_along(x, axis, checked(call, at_least_1d(index), x.shape[axis])), call.shape)
+
+
+def _is_mask(index: Node | None) -> bool:
+    return index is not None and index.dtype in ("bool", "uint8")
+
+
+def _advanced(call: Call, x: Node, indices: Indices) -> tuple[list[int], list[Node], list[int]]:
+    """The order of x's axes with the indexed ones first; the indices; and the order of the result's axes."""
+    if any(map(_is_mask, indices)):
+        raise NotLowerableError("mixes a mask with other indices")
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    others = [axis for axis in range(x.rank) if axis not in used]
+    rank = max(index.rank for index in used.values())
+    # The indices' axes take the place of the axes that they index if those are adjacent, and lead if not.
+    place = min(used) if max(used) - min(used) + 1 == len(used) else 0
+    rest = range(rank, rank + len(others))
+    nodes = [checked(call, index, x.shape[axis], from_end=True) for axis, index in used.items()]
+    return [*used, *others], nodes, [*rest[:place], *range(rank), *rest[place:]]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+@lowers("index _unsafe_index")
+def index(call: Call, x: Node, indices: Indices) -> Node:
+    order, nodes, result_order = _advanced(call, x, indices)
+    return ops.permute(ops.gather(ops.permute(x, order), nodes), result_order)
+
+
+def _with_rank(x: Node, rank: int) -> Node:
+    return ops.reshape(x, ((1,) * rank + x.shape)[x.rank :])
+
+
+@lowers("index_put _unsafe_index_put")
+def index_put(call: Call, x: Node, indices: Indices, values: Node, accumulate: bool) -> Node:
+    values = ops.cast(values, x.dtype)
+    if accumulate:
+        x, values = widen(x), widen(values)
+    combine = combiner("add", x.dtype) if accumulate else "set"
+    (axis, first), *more = ((axis, index) for axis, index in enumerate(indices) if index is not None)
+    if _is_mask(first) and not more:
+        mask = ops.cast(first, "bool")
+        trailing = x.rank - axis - mask.rank
+        values = _spread_under_mask(call, mask, axis, _with_rank(values, axis + 1 + trailing))
+        mask = ops.reshape(mask, (*mask.shape, *[1] * trailing))
+        return where(mask, ops.apply(combine, x, values) if accumulate else values, x)
+    order, nodes, result_order = _advanced(call, x, indices)
+    values = ops.permute(_with_rank(values, len(result_order)), _inverse(result_order))
+    return ops.permute(ops.scatter(ops.permute(x, order), nodes, values, combine), _inverse(order))
+
+
+def _running_count(mask: Node) -> Node:
+    return ops.reshape(ops.scan(ops.cast(flatten(mask), "int64"), "add", 0), mask.shape)
+
+
+def _count(mask: Node) -> Node:
+    return ops.reduce(ops.cast(mask, "int64"), "add", range(mask.rank))
+
+
+def _spread_under_mask(call: Call, mask: Node, axis: int, values: Node) -> Node:
+    """Replace the values' axis, which has one entry or one for each true element, by the mask's axes."""
+    if values.shape[axis] == 1:
+        return ops.reshape(values, (*values.shape[:axis], *[1] * mask.rank, *values.shape[axis + 1 :]))
+    call.guard(
+        ne(_count(mask), values.shape[axis]), "a mask selects more or fewer places than there are values"
+    )
+    return take(values, axis, sub(_running_count(mask), 1))
+
+
+@lowers("masked_scatter")
+def masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
+    mask = ops.expand(mask, call.shape)
+    call.guard(lt(math.prod(source.shape), _count(mask)), "a mask selects more places than there are values")
+    return where(mask, ops.gather(flatten(source), [sub(_running_count(mask), 1)]), x)
+
+
+_COMBINES = {
+    None: "set", "add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul",
+    "amax": "max", "amin": "min",
+}  # fmt: skip
+
+
+@lowers("scatter scatter_reduce")
+def scatter(
+    call: Call, x: Node, dim: int, index: Node, source: Operand, reduce: str | None = None,
+    include_self: bool = True,
+) -> Node:  # fmt: skip
+    if 0 in index.shape:
+        return x
+    x, axis, source = at_least_1d(x), axis_of(x, dim), as_node(source, x.dtype)
+    places = coordinates(axis, checked(call, at_least_1d(index), x.shape[axis]))
+    for other in range(source.rank):
+        source = ops.slice(source, other, 0, places[axis].shape[other])
+    if reduce:
+        x, source = widen(x), widen(source)
+    combine = combiner(_COMBINES[reduce], x.dtype)
+    if not include_self:
+        neutral = {"add": 0, "mul": 1}.get(combine, extreme(x.dtype, combine))
+        x = ops.scatter(x, places, as_node(neutral, x.dtype))
+    result = ops.scatter(x, places, source, combine)
+    if reduce == "mean":
+        start = ops.expand(as_node(int(include_self), x.dtype), x.shape)
+        counts = maximum(ops.scatter(start, places, as_node(1, x.dtype), "add"), 1)
+        result = div(result, counts) if x.dtype in ops.FLOATS else floor_quotient(result, counts)
+    return ops.reshape(result, call.shape)
+
+
+@lowers("scatter_add")
+def scatter_add(call: Call, x: Node, dim: int, index: Node, source: Node) -> Node:
+    return scatter(call, x, dim, index, source, "add")
+
+
+@lowers("searchsorted")
+def searchsorted(
+    call: Call, ordered: Node, values: Operand, out_int32: bool, right: bool, side: str | None,
+    sorter: Node | None,
+) -> Node:  # fmt: skip
+    """Counts the entries that come before each value. NaN comes after them all."""
+    last = ordered.rank - 1
+    if sorter is not None:
+        ordered = take_along(ordered, last, checked(call, sorter, ordered.shape[last]))
+    dtype = call.common_dtype()
+    ordered, values = widen(ops.cast(ordered, dtype)), widen(as_node(values, dtype))
+    values = ops.reshape(values, (*values.shape, 1))
+    if last:
+        ordered = ops.reshape(ordered, (*ordered.shape[:last], 1, ordered.shape[last]))
+    after = lt(values, ordered) if right or side == "right" else le(values, ordered)
+    after = either(after, both(ne(ordered, ordered), le(values, values)))
+    count = ops.reduce(ops.cast(ops.apply("not", after), call.dtype), "add", [after.rank - 1])
+    return ops.reshape(count, call.shape)

@@ -1,0 +1,240 @@
+"""Operators that rearrange, cut, join and pad tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ...graph import Node, Size, ops, sizes
+from .algebra import (
+    Operand,
+    add,
+    as_node,
+    at_least_1d,
+    axis_of,
+    both,
+    eq,
+    flatten,
+    le,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    positions,
+    rem,
+    representable,
+    sub,
+    take,
+    unsqueeze,
+    where,
+)  # fmt: skip
+from .indexing import checked
+from .registry import Call, NotLowerableError, lowers
+
+
+@lowers("alias clone detach lift_fresh lift_fresh_copy prims.view_of")
+def identity(call: Call, x: Node) -> Node:
+    return x
+
+
+@lowers("view _unsafe_view squeeze unsqueeze prims.squeeze prims.split_dim prims.collapse_view prims.reshape")
+def reshape(call: Call, x: Node, *how: Any) -> Node:
+    return ops.reshape(x, call.shape)
+
+
+@lowers("expand")
+def expand(call: Call, x: Node, shape: Any, implicit: bool) -> Node:
+    return ops.expand(x, call.shape)
+
+
+@lowers("prims.broadcast_in_dim")
+def broadcast_in_dim(call: Call, x: Node, shape: Any, axes: Sequence[int]) -> Node:
+    kept = dict(zip(axes, x.shape, strict=True))
+    return ops.expand(ops.reshape(x, [kept.get(axis, 1) for axis in range(len(shape))]), call.shape)
+
+
+@lowers("copy")
+def copy(call: Call, destination: Node, source: Operand, non_blocking: bool) -> Node:
+    source = as_node(source, call.dtype)
+    extra = max(source.rank - len(call.shape), 0)
+    return ops.expand(ops.reshape(source, source.shape[extra:]), call.shape)
+
+
+@lowers("permute prims.transpose")
+def permute(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    return ops.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+def _bound(call: Call, position: Size | None, size: Size, default: Size) -> Size:
+    """An end of a Python slice, counted from the front."""
+    if position is None:
+        return default
+    if isinstance(position, Node):
+        raise NotLowerableError("slices at a place that depends on the data")
+    if call.example(position) < 0:
+        return sizes.normal(sympy.Max(position + size, 0))
+    return size if call.example(position) >= call.example(size) else position
+
+
+@lowers("slice")
+def slice_(call: Call, x: Node, dim: int, start: Size | None, end: Size | None, step: Size) -> Node:
+    axis = axis_of(x, dim)
+    if not isinstance(step, int):
+        raise NotLowerableError("has a step that depends on a dynamic axis")
+    return ops.slice(x, axis, _bound(call, start, x.shape[axis], 0), call.shape[axis], step)
+
+
+@lowers("select")
+def select(call: Call, x: Node, dim: int, index: Operand) -> Node:
+    axis = axis_of(x, dim)
+    if isinstance(index, Node):
+        return take(x, axis, checked(call, index, x.shape[axis], from_end=True))
+    start = index + x.shape[axis] if call.example(index) < 0 else index
+    return ops.reshape(ops.slice(x, axis, start, 1), call.shape)
+
+
+@lowers("split_with_sizes")
+def split(call: Call, x: Node, lengths: Sequence[Size], dim: int) -> list[Node]:
+    starts = itertools.accumulate(lengths, initial=0)
+    return [ops.slice(x, axis_of(x, dim), start, n) for start, n in zip(starts, lengths, strict=False)]
+
+
+@lowers("slice_scatter")
+def slice_scatter(call: Call, x: Node, part: Node, dim: int, start: Size, end: Size, step: int) -> Node:
+    axis, part = axis_of(x, dim), ops.cast(part, x.dtype)
+    size, length = x.shape[axis], part.shape[axis]
+    if length == 0:
+        return x
+    start = _bound(call, start, size, 0)
+    end = start + (length - 1) * step + 1
+    if step == 1:
+        return ops.concat([ops.slice(x, axis, 0, start), part, ops.slice(x, axis, end, size - end)], axis)
+    spread = ops.dilate(part, [step if other == axis else 1 for other in range(x.rank)])
+    spread = ops.pad(spread, [(start, size - end) if other == axis else (0, 0) for other in range(x.rank)])
+    place = positions(x.shape, axis)
+    return where(both(both(le(start, place), lt(place, end)), eq(rem(sub(place, start), step), 0)), spread, x)
+
+
+@lowers("select_scatter")
+def select_scatter(call: Call, x: Node, part: Node, dim: int, index: Size) -> Node:
+    axis = axis_of(x, dim)
+    return slice_scatter(call, x, unsqueeze(part, axis), axis, index, None, 1)
+
+
+@lowers("cat")
+def concatenate(call: Call, parts: Sequence[Node], dim: int) -> Node:
+    # An empty vector may be joined to a tensor of any rank.
+    parts = [ops.cast(part, call.dtype) for part in parts if part.rank == len(call.shape)]
+    return ops.concat(parts, axis_of(parts[0], dim))
+
+
+@lowers("flip prims.rev")
+def flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    for axis in (axis_of(x, dim) for dim in dims if x.rank):
+        x = ops.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@lowers("repeat")
+def repeat(call: Call, x: Node, counts: Sequence[Size]) -> Node:
+    shape = (1,) * (len(counts) - x.rank) + x.shape
+    pairs = [[(1, n)] if k == 1 else [(k, 1), (1, n)] for k, n in zip(counts, shape, strict=True)]
+    axes = [axis for pair in pairs for axis in pair]
+    tiled = ops.expand(ops.reshape(x, [n for _, n in axes]), [k * n for k, n in axes])
+    return ops.reshape(tiled, call.shape)
+
+
+@lowers("unfold")
+def unfold(call: Call, x: Node, dim: int, length: Size, step: int) -> Node:
+    return ops.reshape(ops.window(at_least_1d(x), axis_of(x, dim), length, step), call.shape)
+
+
+@lowers("diagonal")
+def diagonal(call: Call, x: Node, offset: int, dim1: int, dim2: int) -> Node:
+    rows, columns = axis_of(x, dim1), axis_of(x, dim2)
+    x = ops.permute(x, [rows, columns, *(axis for axis in range(x.rank) if axis not in (rows, columns))])
+    steps = ops.iota(call.shape[-1])
+    taken = ops.gather(x, [add(steps, max(-offset, 0)), add(steps, max(offset, 0))])
+    return ops.permute(taken, [*range(1, taken.rank), 0])
+
+
+def _padding_by_axis(x: Node, amounts: Sequence[Size]) -> list[tuple[Size, Size]]:
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
+
+
+@lowers("constant_pad_nd")
+def pad(call: Call, x: Node, amounts: Sequence[Size], value: Operand) -> Node:
+    pairs = _padding_by_axis(x, amounts)
+    added = [tuple(n if call.example(n) >= 0 else 0 for n in pair) for pair in pairs]
+    x = ops.pad(x, [(before, after) for before, after in added], representable(value, x.dtype))
+    for axis, (pair, kept) in enumerate(zip(pairs, added, strict=True)):
+        if pair != kept:  # negative padding crops
+            x = ops.slice(x, axis, kept[0] - pair[0], call.shape[axis])
+    return x
+
+
+@lowers(" ".join(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
+def pad_from_edges(call: Call, x: Node, amounts: Sequence[Size]) -> Node:
+    for axis, (before, after) in enumerate(_padding_by_axis(x, amounts)):
+        if (before, after) == (0, 0):
+            continue
+        place, last = sub(ops.iota(call.shape[axis]), before), x.shape[axis] - 1
+        if call.name.startswith("reflection"):
+            place = sub(last, ops.apply("abs", sub(last, ops.apply("abs", place))))
+        x = take(x, axis, minimum(maximum(place, 0), last))
+    return x
+
+
+@lowers("edgeship.dilate")
+def dilate(call: Call, x: Node, strides: Sequence[int], value: Operand) -> Node:
+    return ops.dilate(x, strides, representable(value, x.dtype))
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The axes from outermost to innermost, if the tensor fills its memory exactly."""
+    strides = [torch.fx.experimental.symbolic_shapes.guard_int(stride) for stride in tensor.stride()]
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    fills = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+    return order if fills and tensor.permute(order).is_contiguous() else None
+
+
+def _addresses(call: Call, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Node:
+    viewed = call.source.all_input_nodes[0].meta["val"]
+    address = as_node(int(viewed.storage_offset()) if offset is None else offset, "int64")
+    for axis, stride in enumerate(strides):
+        address = add(address, mul(positions(shape, axis), stride))
+    return address
+
+
+def _owner(call: Call) -> tuple[Node, list[int]]:
+    """The tensor whose memory the first argument views, and its axes' order there."""
+    source = call.source.all_input_nodes[0]
+    while getattr(source.target, "is_view", False):
+        source = source.all_input_nodes[0]
+    owner = call.lowered[source]
+    static = isinstance(owner, Node) and sizes.is_static(owner.shape)
+    order = _memory_order(source.meta["val"]) if static else None
+    if order is None:
+        raise NotLowerableError("needs a tensor of fixed shape, with no gaps in its memory")
+    return owner, order
+
+
+@lowers("as_strided as_strided_copy")
+def as_strided(call: Call, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> Node:
+    owner, order = _owner(call)
+    return ops.gather(flatten(ops.permute(owner, order)), [_addresses(call, shape, strides, offset)])
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    call: Call, x: Node, part: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Size
+) -> Node:
+    owner, order = _owner(call)
+    if owner is not x:
+        raise NotLowerableError("writes through a view of another tensor")
+    memory = ops.permute(x, order)
+    written = ops.scatter(flatten(memory), [_addresses(call, shape, strides, offset)], part)
+    return ops.permute(ops.reshape(written, memory.shape), [order.index(axis) for axis in range(x.rank)])

@@ -1,0 +1,71 @@
+"""The table of lowerings, and what each is told about the call that it lowers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from ...graph import Node, Shape, Size, sizes
+from ..dtypes import dtype_name
+from .algebra import opmath
+
+
+class NotLowerableError(Exception):
+    """This use of an operator cannot be compiled. The message completes "the operator …"."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an operator, and what PyTorch says that its first result is like."""
+
+    source: torch.fx.Node
+    dtype: str
+    shape: Shape
+    lowered: Mapping[torch.fx.Node, Any]
+    example_axes: Mapping[str, int]
+    faults: list[tuple[Node, str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """The operator's name, without namespace or overload."""
+        return str(self.source.target).split(".")[1]
+
+    @property
+    def opmath(self) -> str:
+        return opmath(self.dtype)
+
+    def common_dtype(self) -> str:
+        """The dtype that PyTorch promotes the first two arguments to."""
+        a, b = (arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in self.source.args[:2])
+        plain: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+        return dtype_name(torch.result_type(plain.get(type(a), a), plain.get(type(b), b)))
+
+    def guard(self, fault: Node, problem: str) -> None:
+        """Fail the model's call where `fault` is true, as PyTorch would."""
+        self.faults.append((fault, problem))
+
+    def example(self, size: Size) -> int:
+        """The size as it was traced. The exporter records whatever it decided from this value."""
+        return sizes.evaluate(size, self.example_axes)
+
+
+Lowering = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Lowering)
+
+# By "namespace.operator", or "namespace.operator.overload", which wins.
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(names: str) -> Callable[[_Function], _Function]:
+    """Register `function(call, *the operator's arguments)` for operators, by default ATen's.
+
+    Tensors arrive as nodes, and defaults are filled in. A half-precision result may be left in float32.
+    """
+
+    def register(function: _Function) -> _Function:
+        for name in names.split():
+            LOWERINGS[name if name.startswith(("prims.", "edgeship.")) else f"aten.{name}"] = function
+        return function
+
+    return register

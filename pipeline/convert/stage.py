@@ -1,0 +1,131 @@
+"""The convert stage: trace, lower, and record what PyTorch gives."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import progress
+from ..conversion import Conversion
+from ..errors import ConfigError, UnsupportedModelError
+from ..graph import Graph, Node
+from ..signature import Signature, TensorSpec
+from ..tensors import Case
+from . import references
+from .axes import RangeProof, example_for_tracing, read_trace
+from .binding import Binding
+from .dtypes import dtype_name, is_plain, to_array, to_tensor
+from .dynamic_shapes import read_dynamic_shapes
+from .loading import LoadedModel
+from .naming import leaves
+from .outputs import select_outputs
+from .samples import misfits
+from .subject import Sample, Subject, set_eval_mode
+from .symbols import Symbols
+from .tracing import lower, trace, traced_inputs
+
+
+def convert_model(loaded: LoadedModel, directory: Path) -> Conversion:
+    with loaded.code.active():
+        return _convert(loaded.subject, directory)
+
+
+def convert_module(
+    module: torch.nn.Module,
+    args: Sequence[Any] | torch.Tensor,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    directory: Path,
+) -> Conversion:
+    """The arguments are those of `torch.export.export`. They are also the one sample."""
+    if not isinstance(module, torch.nn.Module):
+        raise ConfigError(f"the model is a {type(module).__name__}\n  Give a torch.nn.Module.")
+    binding = Binding.of_call(module, args if isinstance(args, list | tuple) else (args,), kwargs or {})
+    for name, value in binding.tensors().items():
+        if isinstance(value, torch.Tensor) and not is_plain(value):
+            raise UnsupportedModelError(
+                f"the input `{name}` is a {value.dtype} {value.layout} tensor\n  Give dense real tensors."
+            )
+    tensors = {name: to_tensor(value) for name, value in binding.tensors().items()}
+    dynamic = read_dynamic_shapes(module, binding, dynamic_shapes)
+    inputs = tuple(
+        TensorSpec(
+            name=name,
+            dtype=dtype_name(tensor.dtype),
+            shape=tuple(
+                dynamic[name, i].axis.name if (name, i) in dynamic else n for i, n in enumerate(tensor.shape)
+            ),
+        )
+        for name, tensor in tensors.items()
+    )
+    axes = {declared.axis.name: declared for declared in dynamic.values()}
+    if problems := list(misfits(inputs, axes, {name: to_array(tensor) for name, tensor in tensors.items()})):
+        raise ConfigError("\n".join(f"dynamic_shapes: {problem}" for problem in problems))
+    samples = (Sample("the example", tensors),)
+    return _convert(Subject(module, binding, inputs, axes, samples, notes=set_eval_mode(module)), directory)
+
+
+def _convert(subject: Subject, directory: Path) -> Conversion:
+    with references.keeping_buffers(subject.module):
+        with progress.step("running the samples in PyTorch"):
+            result = references.run_eagerly(subject, subject.samples[0])
+            outputs = select_outputs(subject, result)
+            cases = [references.as_case(subject, subject.samples[0], result, outputs)]
+            cases += _record_others(subject, outputs)
+        with progress.step("tracing the model"):
+            returned = [name for name, _ in leaves(result)]
+            example = example_for_tracing(subject)
+            program = trace(subject, example, [returned.index(name) for name in outputs.values()])
+            traced = read_trace(subject, example, traced_inputs(program))
+            subject = traced.subject
+            lowered = lower(subject, program, Symbols(traced.symbols), example, list(outputs))
+        references.check_repeatable(subject, cases[0], outputs)
+        _check_types(subject, lowered.graph, cases[0])
+        with progress.step("checking the dynamic axes") if subject.axes else contextlib.nullcontext():
+            proof = RangeProof(traced, lowered.graph, lowered.weights, outputs)
+            more_cases = proof.prove(cases)
+    graph = replace(lowered.graph, axes=tuple(proof.axes.values()))
+    specs = tuple(_spec(name, node) for name, node in graph.outputs.items())
+    return Conversion.write(
+        directory,
+        graph,
+        Signature(inputs=subject.inputs, outputs=specs, axes=graph.axes),
+        lowered.weights,
+        [*zip((sample.name for sample in subject.samples), cases, strict=True), *more_cases],
+        list(references.weak_checks(subject, graph, cases)),
+        [*subject.notes, *proof.notes],
+    )
+
+
+def _record_others(subject: Subject, outputs: Mapping[str, str]) -> list[Case]:
+    cases, problems = [], []
+    for sample in subject.samples[1:]:
+        try:
+            cases.append(references.record(subject, sample, outputs))
+        except ConfigError as error:
+            problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return cases
+
+
+def _check_types(subject: Subject, graph: Graph, case: Case) -> None:
+    """The trace's idea of each output against eager PyTorch's, which is what counts."""
+    for name, node in graph.outputs.items():
+        want = case.outputs[name]
+        if node.dtype != want.dtype.name or (not subject.axes and node.shape != want.shape):
+            raise UnsupportedModelError(
+                f"{subject.where()}: torch.export makes the output `{name}` {node.dtype}{list(node.shape)}, "
+                f"but PyTorch itself gives {want.dtype.name}{list(want.shape)}\n"
+                "  Look for code that acts differently under export, or cast the output with `.to()`."
+            )
+
+
+def _spec(name: str, node: Node) -> TensorSpec:
+    shape = tuple(
+        size if isinstance(size, int) else size.name if size.is_Symbol else None for size in node.shape
+    )
+    return TensorSpec.model_validate({"name": name, "dtype": node.dtype, "shape": shape})

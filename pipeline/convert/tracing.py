@@ -1,0 +1,166 @@
+"""torch.export, and the decomposition of its program into the operators that have lowerings."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ..errors import EdgeshipError, UnsupportedModelError
+from ..graph import Graph, Node, ops, sizes
+from ..graph.ir import in_order
+from ..signature import TensorSpec
+from ..tensors import Array
+from .decompositions import decomposition_table
+from .dtypes import dtype_name, is_plain, to_array, to_tensor
+from .naming import leaves
+from .outputs import as_tensor
+from .references import STATE_HINT
+from .refusals import DATA_HINT, refuse
+from .subject import Sample, Subject
+from .symbols import Symbols
+from .torchscript import as_traceable
+from .translation import Translator
+from .user_code import describe_failure
+
+
+class _Flat(torch.nn.Module):
+    """The model as a function from tensors to tensors, so that torch.export never sees its containers."""
+
+    def __init__(self, subject: Subject, model: torch.nn.Module, kept: Sequence[int]) -> None:
+        super().__init__()
+        self.model = model
+        names = [spec.name for spec in subject.inputs]
+        self.call = lambda model, tensors: subject.binding.call(model, dict(zip(names, tensors, strict=True)))
+        self.kept = tuple(kept)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        returned = leaves(self.call(self.model, tensors))
+        return tuple(as_tensor(returned[index][1]) for index in self.kept)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, and prints half a graph when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def trace(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedProgram:
+    """`kept` are the places of the wanted outputs among all that the model returns."""
+    tensors = {spec.name: to_tensor(example.tensors[spec.name]) for spec in subject.inputs}
+    # The exporter's own check of named ranges refuses many that hold; `axes.py` checks them instead.
+    dynamic = tuple([Dim.AUTO if isinstance(size, str) else None for size in s.shape] for s in subject.inputs)
+    try:
+        with _quiet(), torch.no_grad():
+            flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept)
+            shapes = (dynamic,) if subject.axes else None
+            program = torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
+            return program.run_decompositions(decomposition_table())
+    except EdgeshipError:
+        raise
+    except Exception as error:
+        hint = "Change that code so that `torch.export.export` accepts the model."
+        if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
+            hint = f"A branch or a shape there depends on the data. {DATA_HINT}"
+        raise UnsupportedModelError(
+            f"{subject.where()}: torch.export cannot trace the model\n  {describe_failure(error)}\n  {hint}"
+        ) from error
+
+
+def traced_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    placeholders = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    return [node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph  # without its axes
+    weights: dict[str, Array]
+
+
+def lower(
+    subject: Subject, program: ExportedProgram, symbols: Symbols, example: Sample, outputs: Sequence[str]
+) -> Lowered:
+    inputs = [_input(spec) for spec in subject.inputs]
+    stored = _stored_tensors(subject, program)
+    weights = _weight_nodes(stored)
+    remaining = iter(inputs)
+    arguments = [
+        next(remaining) if spec.kind == InputKind.USER_INPUT else weights.get(str(spec.target))
+        for spec in program.graph_signature.input_specs
+    ]
+    translator = Translator(symbols, subject.sizes(example))
+    results = translator.run(program.graph_module, arguments)
+    if translator.refusals:
+        raise refuse(subject.where(), translator.refusals)
+
+    specs = program.graph_signature.output_specs
+    returned = [
+        node for node, spec in zip(results, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    graph = Graph(tuple(inputs), dict(zip(outputs, returned, strict=True)), guards=tuple(translator.guards))
+    used = set(in_order(graph.results()))
+    changed = [spec.target for spec in specs if spec.kind != OutputKind.USER_INPUT_MUTATION]
+    if state := [f"`{_weight_name(target)}`" for target in changed if target and weights.get(target) in used]:
+        raise UnsupportedModelError(
+            f"{subject.where()}: the model keeps state between calls, in {', '.join(state)}\n  {STATE_HINT}"
+        )
+    values = {node.attrs["name"]: stored[target] for target, node in weights.items() if node in used}
+    return Lowered(graph, {name: to_array(tensor) for name, tensor in values.items()})
+
+
+def _input(spec: TensorSpec) -> Node:
+    shape = [sizes.symbol(size) if isinstance(size, str) else size for size in spec.shape]
+    return ops.input(spec.name, shape, spec.dtype)
+
+
+def _weight_name(target: str) -> str:
+    return target.removeprefix("model.")
+
+
+def _stored_tensors(subject: Subject, program: ExportedProgram) -> dict[str, torch.Tensor]:
+    held: dict[Any, Any] = {**program.state_dict, **program.constants}
+    specs = program.graph_signature.input_specs
+    stored = {}
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT or not node.users:
+            continue
+        value = held.get(spec.target)
+        if not isinstance(value, torch.Tensor) or not is_plain(value) or value.is_meta:
+            kind = (
+                f"{value.dtype} tensor on {value.device}"
+                if isinstance(value, torch.Tensor)
+                else "custom object"
+            )
+            raise UnsupportedModelError(
+                f"{subject.where()}: `{_weight_name(str(spec.target))}` is a {kind}\n"
+                "  Only dense real tensors are supported: no quantised, sparse or complex ones."
+            )
+        stored[str(spec.target)] = value
+    return stored
+
+
+def _weight_nodes(stored: Mapping[str, torch.Tensor]) -> dict[str, Node]:
+    """Tied weights share a node. That goes by memory and never by value, so new weights give the same graph."""
+    by_memory: dict[Any, Node] = {}
+    nodes = {}
+    for target, tensor in stored.items():
+        node = ops.weight(_weight_name(target), tensor.shape, dtype_name(tensor.dtype))
+        nodes[target] = by_memory.setdefault(
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), node
+        )
+    return nodes
