@@ -59,15 +59,16 @@ class Guard:
     message: str
 
 
-def in_order(results: Iterable[Node]) -> list[Node]:
-    """The nodes that the results need, each after its inputs. Models are too deep for recursion."""
+def in_order(results: Iterable[Node], known: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The nodes that the results need, back to those that are known, each after its inputs."""
+    # Models are too deep for recursion.
     done: dict[Node, None] = {}
     stack = [(node, False) for node in reversed(list(results))]
     while stack:
         node, inputs_done = stack.pop()
         if inputs_done:
             done.setdefault(node)
-        elif node not in done:
+        elif node not in done and not known(node):
             stack.append((node, True))
             stack.extend((source, False) for source in reversed(node.inputs))
     return list(done)

@@ -1,10 +1,13 @@
 """Sizes of axes: integers, or SymPy expressions over the names of the dynamic axes."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import sympy
+
+from ..signature import Axis
 
 # An int, or an expression of symbols, +, *, FloorDiv, sympy.Max and sympy.Min.
 Size: TypeAlias = Any
@@ -58,3 +61,26 @@ def evaluate(size: Size, axes: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
     return int(size.subs({symbol(name): value for name, value in axes.items()}))
+
+
+def bounds(size: Size, axes: Iterable[Axis]) -> tuple[float, float]:
+    """Values that the size stays between, not always the tightest ones."""
+    if isinstance(size, int) or size.is_Integer:
+        return int(size), int(size)
+    if size.is_Symbol:
+        axis = next(axis for axis in axes if axis.name == size.name)
+        return axis.min, math.inf if axis.max is None else axis.max
+    lows, highs = zip(*(bounds(operand, axes) for operand in size.args), strict=True)
+    monotonic: dict[type, Any] = {sympy.Add: sum, sympy.Max: max, sympy.Min: min}
+    if size.func in monotonic:
+        return monotonic[size.func](lows), monotonic[size.func](highs)
+    corners = list(itertools.product(*zip(lows, highs, strict=True)))
+    if size.is_Mul:
+        values = [0 if 0 in corner else math.prod(corner) for corner in corners]
+    elif size.is_Pow and lows[0] >= 0:
+        values = [base**exponent for base, exponent in corners]
+    elif size.func is FloorDiv and lows[1] > 0 and highs[1] < math.inf:
+        values = [top if math.isinf(top) else top // bottom for top, bottom in corners]
+    else:
+        values = [-math.inf, math.inf]
+    return min(values), max(values)

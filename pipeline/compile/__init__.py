@@ -1,0 +1,1 @@
+"""Graph → bundle: passes, kernels, code generation and linking. Importing this loads no TVM."""

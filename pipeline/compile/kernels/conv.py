@@ -1,0 +1,58 @@
+"""Dense and grouped convolution in any number of dimensions: a product whose rows are output pixels."""
+
+from collections.abc import Callable, Sequence
+
+from ...graph import Node
+from ...graph.sizes import product
+from ..tir.control import loop, loops
+from ..tir.index import Index, flatten, unflatten
+from ..tir.memory import either
+from ..tir.value import Value
+from . import arithmetic
+from .group import Indices, Kernel
+from .product import Product, Sums, write_product
+
+
+def tap_position(node: Node, pixel: Indices, tap: Indices) -> list[Index]:
+    """Where a tap of an output pixel reads, on as many spatial axes as are given."""
+    axes = zip(
+        pixel, tap, node.attrs["strides"], node.attrs["dilations"], node.attrs["padding"], strict=False
+    )
+    return [
+        index * stride + offset * dilation - before for index, offset, stride, dilation, (before, _) in axes
+    ]
+
+
+def inside_padding(node: Node, position: Indices) -> list[Value]:
+    """For each padded axis, whether the position is in the input."""
+    axes = zip(position, node.inputs[0].shape[2:], node.attrs["padding"], strict=False)
+    return [index.within(size) for index, size, ends in axes if ends != (0, 0)]
+
+
+def packed_conv(kernel: Kernel) -> None:
+    node = kernel.node
+    x, _, *zeros = node.inputs
+    groups, taps = node.attrs["groups"], node.attrs["taps"]
+    inputs, outputs = x.shape[1] // groups, node.shape[1] // groups
+    pixel_shape = (node.shape[0], *node.shape[2:])
+
+    def result_indices(batch: Indices, row: Index, column: Index) -> Indices:
+        image, *pixel = unflatten(row, pixel_shape)
+        return [image, batch[0] * outputs + column, *pixel]
+
+    def channels_under(group: Index, pixel: Indices, tap: Indices) -> Callable[[Index], Value]:
+        position = tap_position(node, pixel[1:], tap)
+        if not zeros:
+            return lambda channel: kernel.read(x, [pixel[0], group * inputs + channel, *position])
+        inside = arithmetic.every(inside_padding(node, position))
+        memory, start = kernel.address(x, [pixel[0], group * inputs, *position])
+        return either(inside, memory, start, kernel.address(zeros[0], [Index()])[0]).__getitem__
+
+    def add_up(sums: Sums, batch: Indices, rows: Sequence[Index]) -> None:
+        pixels = [unflatten(row, pixel_shape) for row in rows]
+        with loops(taps) as tap:
+            sources = [channels_under(batch[0], pixel, tap) for pixel in pixels]
+            with loop(inputs) as channel:
+                sums.add(flatten([*tap, channel], (*taps, inputs)), lambda row: sources[row](channel))
+
+    write_product(kernel, Product((groups,), product(pixel_shape), outputs, add_up, result_indices))

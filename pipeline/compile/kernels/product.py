@@ -1,0 +1,153 @@
+"""The loops that convolution and matmul share: tiles of results in registers, against packed weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from ...graph.sizes import Shape, Size, ceil_div, product
+from ..tir.control import loop, when
+from ..tir.index import Index, size_value, unflatten
+from ..tir.memory import Memory, Variable, bytes_of, scratch
+from ..tir.value import Value, literal, multiply_add
+from . import arithmetic
+from .group import Indices, Kernel, broadcast
+from .sweeps import block_start, each_vector, is_worth_threads
+from .tiles import Tile
+
+_CACHE_LINE = 64
+# An epilogue that costs more than this is a loop, not one copy for each register.
+_MOST_UNROLLED_COST = 12
+
+
+class Sums:
+    """A tile's running sums."""
+
+    def __init__(
+        self, tile: Tile, vectors: int, weights: Memory, panel: Index, ahead: Callable[[Index], None]
+    ) -> None:
+        self._tile, self._weights, self._panel, self._ahead = tile, weights, panel, ahead
+        zero = literal(0, weights.dtype)
+        self.totals = [[Variable(zero, tile.lanes) for _ in range(vectors)] for _ in range(tile.rows)]
+
+    def add(self, step: Index, row_value: Callable[[int], Value]) -> None:
+        """Add each row's value times the weights of this step along the depth."""
+        tile, start = self._tile, self._panel + step * self._tile.columns
+        weights = [
+            self._weights[(start + n * tile.lanes).widened(tile.lanes)] for n in range(len(self.totals[0]))
+        ]
+        self._ahead(step)
+        for row, totals in enumerate(self.totals):
+            value = row_value(row)
+            for total, weight in zip(totals, weights, strict=True):
+                total.set(add_product(total.get(), value, weight))
+
+
+def add_product(total: Value, a: Value, b: Value) -> Value:
+    if total.is_float:
+        return multiply_add(a, b, total)
+    return arithmetic.apply("add", total, arithmetic.apply("mul", a, b))
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each index of the batch, rows by columns of results. The anchor's second input is the weights."""
+
+    batch: Shape
+    rows: Size
+    columns: Size
+    add_up: Callable[[Sums, Indices, Sequence[Index]], None]  # given the batch's indices, and the tile's rows
+    result_indices: Callable[[Indices, Index, Index], Indices]  # of the batch's indices, a row and a column
+
+
+def write_product(kernel: Kernel, job: Product) -> None:
+    machine, tile, packed = kernel.machine, kernel.node.attrs["tile"], kernel.node.inputs[1]
+    panels, depth = packed.shape[-3:-1]
+    tiles = ceil_div(job.rows, tile.rows)
+    per_block = _tiles_per_block(kernel, tiles)
+    blocks = 1 if per_block == tiles else ceil_div(tiles, per_block)
+    tasks = (*job.batch, blocks, panels, per_block)
+    parallel = is_worth_threads(machine, product((*tasks, depth, tile.rows * tile.vectors)))
+
+    with loop(product(tasks), parallel=parallel) as task:
+        *batch, block, panel, turn = unflatten(task, tasks)
+        row_tile = block * per_block + turn
+        with when(row_tile.value() < size_value(tiles)):
+            if not isinstance(job.columns, int) or job.columns % tile.columns == 0:
+                _write_tile(kernel, job, batch, row_tile, turn, panel, tile.columns)
+                return
+            if panels > 1:
+                with when(panel.value() < panels - 1):
+                    _write_tile(kernel, job, batch, row_tile, turn, panel, tile.columns)
+            with when(panel.value().equals(panels - 1)):
+                _write_tile(kernel, job, batch, row_tile, turn, panel, job.columns % tile.columns)
+
+
+def _tiles_per_block(kernel: Kernel, tiles: Size) -> Size:
+    """How many tiles of rows use a panel of weights before the next panel's turn."""
+    machine, packed = kernel.machine, kernel.node.inputs[1]
+    if machine.most(product(packed.shape[-3:])) * bytes_of(packed.dtype) <= machine.l2_bytes // 4:
+        return 1  # the weights stay in the cache, so results are written in their order in memory
+    row_bytes = machine.typical(packed.shape[-2]) * bytes_of(packed.dtype)
+    wanted = max(256, machine.l2_bytes // 2 // row_bytes) // kernel.node.attrs["tile"].rows
+    return ceil(tiles / ceil(tiles / wanted)) if isinstance(tiles, int) else tiles
+
+
+def _write_tile(
+    kernel: Kernel, job: Product, batch: Indices, row_tile: Index, turn: Index, panel: Index, width: int
+) -> None:
+    machine, tile, packed = kernel.machine, kernel.node.attrs["tile"], kernel.node.inputs[1]
+    weights, start = kernel.address(packed, [*broadcast(batch, packed.shape[:-3]), panel, Index(), Index()])
+    depth, line = packed.shape[-2], _CACHE_LINE // bytes_of(packed.dtype)
+    streams = machine.most(product(packed.shape)) * bytes_of(packed.dtype) > machine.l2_bytes // 4
+
+    def fetch_ahead(step: Index) -> None:
+        """While this panel is reused, the next one comes from memory, a line at each step."""
+        if streams and job.rows != tile.rows:
+            share = turn.at_most(ceil(tile.columns / line) - 1)
+            weights.prefetch(start + depth * tile.columns + (share * depth + step) * min(line, tile.columns))
+
+    def row_at(row: Index) -> Index:
+        if machine.least(job.rows) >= tile.rows:
+            return first_row + row
+        return (first_row + row).at_most(job.rows - 1)
+
+    overlaps = machine.least(job.rows) >= tile.rows
+    first_row = block_start(row_tile, tile.rows, job.rows) if overlaps else row_tile * tile.rows
+    sums = Sums(tile, ceil(width / tile.lanes), weights, start, fetch_ahead)
+    job.add_up(sums, batch, [row_at(Index.of(row)) for row in range(tile.rows)])
+    _write_results(kernel, job, sums, batch, row_at, panel * tile.columns, width)
+
+
+def _write_results(
+    kernel: Kernel, job: Product, sums: Sums, batch: Indices,
+    row_at: Callable[[Index], Index], first_column: Index, width: int,
+) -> None:  # fmt: skip
+    tile: Tile = kernel.node.attrs["tile"]
+    if isinstance(job.columns, int) and kernel.cost <= _MOST_UNROLLED_COST:
+        for row, totals in enumerate(sums.totals):
+            for start, total in zip(range(0, width, tile.lanes), totals, strict=True):
+                lanes = min(tile.lanes, width - start)
+                indices = job.result_indices(
+                    batch, row_at(Index.of(row)), (first_column + start).widened(lanes)
+                )
+                kernel.write(indices, total.get().part(0, lanes))
+        return
+
+    results = scratch(tile.rows * tile.columns, kernel.node.dtype)
+    for row, totals in enumerate(sums.totals):
+        for vector, total in enumerate(totals):
+            results[Index.of(row * tile.columns + vector * tile.lanes).widened(tile.lanes)] = total.get()
+    with loop(tile.rows) as row_index:
+
+        def write(column: Index) -> None:
+            indices = job.result_indices(batch, row_at(row_index), first_column + column)
+            kernel.write(indices, results[row_index * tile.columns + column])
+
+        if isinstance(job.columns, int):
+            each_vector(kernel.machine, width, tile.lanes, write)
+            return
+        vectors, spare = divmod((Index.of(job.columns) - first_column).at_most(width), tile.lanes)
+        with loop(vectors) as vector_index:
+            write((vector_index * tile.lanes).widened(tile.lanes))
+        with loop(spare) as column:
+            write(vectors * tile.lanes + column)

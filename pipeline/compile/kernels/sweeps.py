@@ -1,0 +1,82 @@
+"""Loops that visit every element of a shape: in vectors, on all cores, or on a GPU's threads."""
+
+from collections.abc import Callable, Sequence
+
+from ...graph.sizes import Shape, Size, ceil_div, floor_div, product
+from ..machine import Machine
+from ..tir.control import loop
+from ..tir.gpu import one_thread_each
+from ..tir.index import Index, unflatten
+
+# Waking the other cores costs about as much as this many simple operations.
+_WORTH_THREADS = 32768
+
+
+def is_worth_threads(machine: Machine, work: Size) -> bool:
+    return machine.most(work) >= _WORTH_THREADS
+
+
+def fitting_lanes(machine: Machine, length: Size, lanes: int) -> int:
+    """The most lanes that the length can fill. LLVM keeps only powers of two in registers."""
+    most = int(min(lanes, max(machine.most(length), 1)))
+    return 1 << (most.bit_length() - 1)
+
+
+def block_start(block: Index, block_size: int, length: Size) -> Index:
+    """The last block moves back to end with the axis: it redoes some work, but needs no code of its own."""
+    start = block * block_size
+    return (
+        start if isinstance(length, int) and length % block_size == 0 else start.at_most(length - block_size)
+    )
+
+
+def each_vector(
+    machine: Machine, length: Size, lanes: int, visit: Callable[[Index], None], *, parallel: bool = False
+) -> None:
+    """Visit each index of an axis, some perhaps twice."""
+    lanes = fitting_lanes(machine, length, lanes)
+    if machine.least(length) < lanes:
+        each_vector_once(length, lanes, visit, parallel=parallel)
+        return
+    with loop(ceil_div(length, lanes), parallel=parallel) as block:
+        visit(block_start(block, lanes, length).widened(lanes))
+
+
+def each_vector_once(
+    length: Size, lanes: int, visit: Callable[[Index], None], *, parallel: bool = False
+) -> None:
+    """Visit whole vectors, and then what is left element by element."""
+    whole = floor_div(length, lanes)
+    if whole != 0:
+        with loop(whole, parallel=parallel) as block:
+            visit((block * lanes).widened(lanes))
+    if length != whole * lanes:
+        with loop(length - whole * lanes) as index:
+            visit(index + whole * lanes)
+
+
+def each_element(
+    machine: Machine,
+    shape: Shape,
+    order: Sequence[int],
+    visit: Callable[[list[Index]], None],
+    *,
+    lanes: int = 1,
+    work: Size = 1,
+) -> None:
+    """Visit the elements of a shape, in vectors along the last axis of the order. `work` is for each."""
+    axes = [axis for axis in order if shape[axis] != 1]
+    inner = axes.pop() if axes and lanes > 1 else None
+    outer_shape = tuple(shape[axis] for axis in axes)
+    count = product(outer_shape)
+    parallel = is_worth_threads(machine, product((*shape, work)))
+    with one_thread_each(count) if machine.gpu else loop(count, parallel=parallel) as flat:
+        outer = dict(zip(axes, unflatten(flat, outer_shape), strict=True))
+
+        def at(index: Index) -> None:
+            visit([index if axis == inner else outer.get(axis, Index()) for axis in range(len(shape))])
+
+        if inner is None:
+            at(Index())
+        else:
+            each_vector(machine, shape[inner], lanes, at, parallel=parallel and count == 1)

@@ -1,0 +1,56 @@
+"""The size of the block of results that a matrix product keeps in registers."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from ...graph.sizes import Size
+from ..machine import Machine
+from ..tir.memory import bytes_of
+from .sweeps import fitting_lanes
+
+# Fewer sums than this cannot hide the latency of a multiply-add.
+_SUMS_IN_FLIGHT = 8
+# Rows whose addresses fit the general registers, when each needs its own.
+_SCATTERED_ROWS = {"x86_64": 8, "aarch64": 14, "armv7": 6}
+_MOST_ROWS = 14
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def choose_tile(
+    machine: Machine, dtype: str, rows: Size, columns: Size, depth: Size, *, scattered_rows: bool = False
+) -> Tile:
+    """Of the tiles that fit the registers, the one that a simple model of a core finishes soonest with."""
+    row_count, column_count = machine.typical(rows), machine.typical(columns)
+    lanes = min(machine.lanes(dtype), fitting_lanes(machine, 2 * column_count - 1, machine.lanes(dtype)))
+    most_rows = min(
+        _SCATTERED_ROWS[machine.architecture] if scattered_rows else _MOST_ROWS, max(row_count, 1)
+    )
+    vector_count = ceil(column_count / lanes)
+
+    def fits(tile: Tile) -> bool:
+        # One register holds each vector of weights, one the input, and without FMA one the product.
+        return (tile.rows + 1) * tile.vectors + 1 + (not machine.has_fma) <= machine.registers
+
+    def step(tile_rows: int, vectors: int) -> float:
+        loads = tile_rows + vectors
+        return max(tile_rows * vectors, loads, _SUMS_IN_FLIGHT) + loads / 8 if vectors else 0
+
+    def cost(tile: Tile) -> float:
+        whole, spare = divmod(vector_count, tile.vectors)
+        across = whole * step(tile.rows, tile.vectors) + step(tile.rows, spare)
+        panel_bytes = machine.typical(depth) * tile.columns * bytes_of(dtype)
+        leaves_cache = row_count > tile.rows and panel_bytes > machine.l2_bytes // 2
+        return ceil(row_count / tile.rows) * across * (1 + leaves_cache / tile.rows)
+
+    tiles = (Tile(r, v, lanes) for r in range(1, most_rows + 1) for v in range(1, min(vector_count, 8) + 1))
+    return min(filter(fits, tiles), key=cost)

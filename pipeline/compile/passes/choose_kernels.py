@@ -1,0 +1,59 @@
+"""Replace each large operation by the kernels that suit its shape, its inputs' order and the machine."""
+
+from dataclasses import replace
+
+from ...graph import Graph, Node, ops
+from ...graph.ir import in_order
+from ..machine import Machine
+from ..storage import ARGUMENTS, compact, copy, long_axes, row_major
+from . import expand_composites as expand
+from .lay_out import Layouts
+from .pack_weights import pack_conv, pack_matmul
+
+
+def choose_kernels(graph: Graph, machine: Machine) -> Graph:
+    layouts = Layouts()
+
+    def settle(node: Node) -> Node:
+        """Lower a node whose inputs are settled. What takes its place may need lowering in its turn."""
+        lowered = _lower(node, machine)
+        if lowered is node:
+            return layouts.lay_out(node)
+        settled: dict[Node, Node] = {}
+        for new in in_order([lowered], known=layouts.is_laid_out):
+            settled[new] = settle(replace(new, inputs=tuple(settled.get(x, x) for x in new.inputs)))
+        return settled.get(lowered, lowered)
+
+    def as_result(node: Node) -> Node:
+        return layouts.lay_out(copy(node) if node.op in ARGUMENTS else compact(node, row_major(node.rank)))
+
+    graph = graph.rewrite(lambda node, _: settle(node))
+    return replace(graph, outputs={name: as_result(node) for name, node in graph.outputs.items()})
+
+
+def _lower(node: Node, machine: Machine) -> Node:
+    match node.op:
+        case "matmul" | "conv" | "conv_transpose" | "attention" if any(0 in x.shape for x in node.inputs):
+            return ops.expand(ops.constant(0, node.dtype), node.shape)
+        case "matmul" if node.shape[-1] == 1:
+            return expand.matrix_times_vector(node)
+        case "matmul":
+            return pack_matmul(node, machine)
+        case "conv":
+            return pack_conv(node, machine)
+        case "conv_transpose":
+            return expand.conv_transpose(node)
+        case "attention":
+            return expand.attention(node)
+        case "dilate" if (source := compact(node.inputs[0], row_major(node.rank))) is not node.inputs[0]:
+            return replace(node, inputs=(source, node.inputs[1]))
+        case "softmax" if not _are_rows(node.inputs[0], {node.attrs["axis"]}):
+            return expand.softmax(node)
+        case "normalize" if not _are_rows(node.inputs[0], set(node.attrs["axes"])):
+            return expand.normalize(node)
+    return node
+
+
+def _are_rows(x: Node, axes: set[int]) -> bool:
+    """Whether the axes are just the innermost one."""
+    return [axis for axis in sorted(axes) if x.shape[axis] != 1] == list(long_axes(x)[-1:]) != []

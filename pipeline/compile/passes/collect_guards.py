@@ -1,0 +1,16 @@
+"""Turn the guards into one last output: a byte for each, which is not 0 when it has a fault."""
+
+from dataclasses import replace
+
+from ...graph import Graph, ops
+
+
+def collect_guards(graph: Graph) -> Graph:
+    if not graph.guards:
+        return graph
+    flags = [
+        ops.reshape(ops.reduce(guard.fault, "max", range(guard.fault.rank)), [1]) for guard in graph.guards
+    ]
+    # Only the outputs' order counts from here on, and numbers cannot collide with a user's names.
+    outputs = [*graph.outputs.values(), ops.concat([ops.cast(flag, "uint8") for flag in flags], 0)]
+    return replace(graph, outputs={str(index): node for index, node in enumerate(outputs)}, guards=())

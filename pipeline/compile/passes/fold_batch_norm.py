@@ -1,0 +1,47 @@
+"""Move a fixed scale for each channel, as of a batch norm, into the weights of the layer before it."""
+
+from dataclasses import replace
+
+from ...graph import Graph, Node, ops
+from .constants import Constants
+
+_CHANNEL_AXIS = {"conv": 1, "matmul": -1}
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    users, constants = graph.users(), Constants(graph.nodes())
+    originals: dict[Node, Node] = {}
+
+    def is_private(node: Node) -> bool:
+        return node not in originals or len(users[originals[node]]) == 1
+
+    def scaled(layer: Node, scale: Node) -> Node | None:
+        """`layer * scale` with no multiplication left to do in a call."""
+        if (
+            layer.op not in ("add", *_CHANNEL_AXIS)
+            or not is_private(layer)
+            or layer.inputs[1] not in constants
+        ):
+            return None
+        source, fixed = layer.inputs
+        if layer.op == "add":
+            inner = scaled(source, scale) if source.op in _CHANNEL_AXIS else None
+            return inner and ops.apply("add", inner, ops.apply("mul", fixed, scale))
+        channels = _CHANNEL_AXIS[layer.op] % layer.rank
+        sizes = (1,) * (layer.rank - scale.rank) + scale.shape
+        if scale.rank > layer.rank or any(size != 1 for axis, size in enumerate(sizes) if axis != channels):
+            return None
+        shape = (sizes[channels], *[1] * (fixed.rank - 1)) if layer.op == "conv" else (sizes[channels],)
+        return replace(layer, inputs=(source, ops.apply("mul", fixed, ops.reshape(scale, shape))))
+
+    def rule(node: Node, original: Node) -> Node:
+        _ = node in constants
+        if node.op == "mul" and node.dtype in ops.FLOATS:
+            layer, scale = node.inputs
+            # A literal scale is free to apply afterwards, and may be one that the weights could not hold.
+            if scale in constants and scale.op != "constant" and layer.shape == node.shape:
+                node = scaled(layer, scale) or node
+        originals[node] = original
+        return node
+
+    return graph.rewrite(rule)

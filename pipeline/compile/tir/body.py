@@ -1,0 +1,69 @@
+"""The function body that is being written: its statements, and what is in scope."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar, cast
+
+from tvm import tirx
+
+Expr: TypeAlias = Any
+Stmt: TypeAlias = Any
+T = TypeVar("T")
+
+
+@dataclass
+class Body:
+    index_dtype: str
+    axes: dict[str, Expr]  # the int64 variable of each dynamic axis
+    on_gpu: bool
+    statements: list[Stmt] = field(default_factory=list)
+    known: ChainMap[Hashable, Any] = field(default_factory=ChainMap)
+
+
+_current: ContextVar[Body] = ContextVar("body")
+
+
+def current() -> Body:
+    return _current.get()
+
+
+@contextmanager
+def writing(body: Body) -> Iterator[None]:
+    token = _current.set(body)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def emit(statement: Stmt) -> None:
+    current().statements.append(statement)
+
+
+def sequence(statements: list[Stmt]) -> Stmt:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)
+
+
+@contextmanager
+def nested(wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+    """Collect the block's statements, and emit `wrap` of them."""
+    body = current()
+    outer = body.statements, body.known
+    body.statements, body.known = [], body.known.new_child()
+    yield
+    inner = sequence(body.statements)
+    body.statements, body.known = outer
+    emit(wrap(inner))
+
+
+def once(key: Hashable, compute: Callable[[], T]) -> T:
+    """Reuse what was computed for this key, while it is in scope."""
+    known = current().known
+    if key not in known:
+        known[key] = compute()
+    return cast(T, known[key])

@@ -1,0 +1,98 @@
+"""Flat arrays in memory, and variables that the code generator keeps in registers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+
+from .body import Expr, current, emit
+from .index import Index
+from .value import Value, allocate, bind
+
+# Halves travel as their bits, and a bool in memory is a byte.
+_HELD_AS = {"float16": "uint16", "bfloat16": "uint16"}
+_DLTENSOR_DATA = 1  # in TVM's TVMStructFieldKind
+_UNBOUNDED = 2**30  # TVM wants a length for every buffer, and checks none
+
+
+def held_as(dtype: str) -> str:
+    return _HELD_AS.get(dtype, dtype)
+
+
+def stored_as(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else held_as(dtype)
+
+
+def bytes_of(dtype: str) -> int:
+    return np.dtype(stored_as(dtype)).itemsize
+
+
+@dataclass(frozen=True)
+class Memory:
+    buffer: Expr
+    dtype: str
+
+    def __getitem__(self, index: Index | int) -> Value:
+        index = Index.of(index)
+        value = bind(tirx.BufferLoad(self.buffer, [index.expr()]), stored_as(self.dtype), index.lanes)
+        return ~value.equals(0) if self.dtype == "bool" else value
+
+    def __setitem__(self, index: Index | int, value: Value) -> None:
+        index = Index.of(index)
+        stored = value.to(stored_as(self.dtype)).stretched(index.lanes)
+        emit(tirx.BufferStore(self.buffer, stored, [index.expr()]))
+
+    def pointer(self, index: Index) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self.buffer, [index.expr()]))
+
+    def prefetch(self, index: Index) -> None:
+        """Start bringing a line into the second-level cache. The index may lie outside the array."""
+        for_reading, locality, of_data = 0, 2, 1
+        hint = tirx.call_llvm_intrin(
+            "void", "llvm.prefetch", self.pointer(index), for_reading, locality, of_data
+        )
+        emit(tirx.Evaluate(hint))
+
+
+def memory_at(pointer: Expr, dtype: str) -> Memory:
+    stored = stored_as(dtype)
+    buffer = tirx.decl_buffer([_UNBOUNDED], stored, "at", data_alignment=bytes_of(dtype), layout=None)
+    emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(PointerType(PrimType(stored), "global"), pointer)))
+    return Memory(buffer, dtype)
+
+
+def memory_of(tensor: Expr, dtype: str) -> Memory:
+    """The data of a DLTensor."""
+    return memory_at(tirx.tvm_struct_get(tensor, 0, _DLTENSOR_DATA, "handle"), dtype)
+
+
+def either(condition: Value, first: Memory, start: Index, second: Memory) -> Memory:
+    """`first` from `start` on where the condition holds, else `second`: chosen once, not at every load."""
+    pointers = first.pointer(start), second.pointer(Index())
+    addresses = [tirx.reinterpret("uint64", pointer) for pointer in pointers]
+    return memory_at(tirx.Select(condition.expr, *addresses), first.dtype)
+
+
+def scratch(length: int, dtype: str, scope: str = "local") -> Memory:
+    """An array on the stack or, with the scope `shared`, in a GPU block's shared memory."""
+    return Memory(allocate(length, stored_as(dtype), scope, 16 if current().on_gpu else 64), dtype)
+
+
+class Variable:
+    """A value that changes from one pass of a loop to the next."""
+
+    def __init__(self, initial: Value, lanes: int = 1) -> None:
+        self._memory = scratch(max(lanes, initial.lanes), initial.dtype)
+        self._whole = Index().widened(max(lanes, initial.lanes))
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._memory[self._whole]
+
+    def set(self, value: Value) -> None:
+        self._memory[self._whole] = value
+
+    def as_expr(self) -> Expr:
+        """The variable as a truth value that is read afresh at each use."""
+        return tirx.Cast("bool", tirx.BufferLoad(self._memory.buffer, [self._whole.expr()]))
