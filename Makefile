@@ -1,0 +1,39 @@
+# Each target sets up what it needs, on Debian or Ubuntu, as root or through sudo.
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench setup system clean
+
+demo: setup  ## Take ResNet-18 through every stage, for x86-64 and Arm
+	$(BIN)/edgeship run deploy.yaml
+
+test: setup  ## The tests, but for the long suites
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: setup  ## The long suites
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+lint: setup  ## Style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy pipeline
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench  ## Speed and size, beside ONNX Runtime
+	$(BIN)/python -m benchmarks
+
+setup: $(VENV)/.dev
+
+system:
+	@scripts/install-system-packages
+
+$(VENV)/.dev: pyproject.toml | system
+	scripts/install-python-packages $(VENV) dev
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	scripts/install-python-packages $(VENV) dev,bench
+	touch $@
+
+clean:
+	rm -rf build dist

@@ -1,0 +1,6 @@
+"""`python -m edgeship`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

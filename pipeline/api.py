@@ -1,0 +1,92 @@
+"""The Python API. docs/python.md describes it."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import building, devices, runner, store
+from .bundle import Bundle
+from .config import Selection
+from .package import unpack_image
+from .profiles import load_profile
+from .report import Report
+from .signature import Check
+from .validate import Validation, validate
+
+if TYPE_CHECKING:
+    from .devices import Session
+
+__all__ = ["Bundle", "build", "check", "connect", "run"]
+
+_Path = str | os.PathLike[str]
+
+
+def build(
+    module: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: _Path = "host",
+    dynamic_shapes: Any = None,
+) -> Bundle:
+    """Compiles a module for a profile. `module(*args, **kwargs)` becomes the bundle's reference case.
+
+    `dynamic_shapes` is as for torch.export.export. The bundle lies in the cache; copy its folder to keep it.
+    """
+    profile = load_profile(target)
+    from .convert import convert_module
+
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+        conversion = convert_module(module, args, kwargs, dynamic_shapes, Path(scratch))
+        return building.compile_bundle(
+            conversion,
+            profile,
+            None,
+            model="model",
+            target=profile.name,
+            checks={output.name: Check() for output in conversion.summary.signature.outputs},
+            digests=store.folder_digests(conversion.path),
+        )
+
+
+def connect(bundle: Bundle | _Path, device: str | None = None, *, threads: int | None = None) -> "Session":
+    """Starts a bundle on a device. The default is `local` where this machine can run it, else `emulator`."""
+    opened = _opened(bundle)
+    return devices.connect(
+        opened, device or devices.default_connect(opened.manifest.profile), threads=threads
+    )
+
+
+def check(bundle: Bundle | _Path, device: str | None = None) -> Validation:
+    """Runs the reference cases of a bundle, or of an image archive, on a device."""
+    image = None if isinstance(bundle, Bundle) or not Path(bundle).is_file() else Path(bundle)
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+        opened = _opened(bundle) if image is None else unpack_image(image, Path(scratch))
+        return validate(opened, device or devices.default_connect(opened.manifest.profile), image=image)
+
+
+def run(
+    file: _Path = "deploy.yaml",
+    out: _Path = "build",
+    *,
+    models: Sequence[str] | str = (),
+    targets: Sequence[str] | str = (),
+    devices: Sequence[str] | str = (),
+    source: _Path | None = None,
+) -> Report:
+    """Runs the stages of a deploy.yaml, as `edgeship run` does; `source` is its --from.
+
+    A validation that does not pass is in the report. Whatever stops the run sooner is raised.
+    """
+    terms = ((each,) if isinstance(each, str) else tuple(each) for each in (models, targets, devices))
+    earlier = None if source is None else Path(source)
+    outcome = runner.execute(runner.Request(Path(file), Path(out), None, Selection(*terms), earlier))
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome.report
+
+
+def _opened(bundle: Bundle | _Path) -> Bundle:
+    return bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)

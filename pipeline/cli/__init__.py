@@ -1,0 +1,28 @@
+"""The command line. Each command imports what it needs as it runs, so that the others start at once."""
+
+import sys
+import traceback
+
+from ..errors import EdgeshipError
+
+
+def main() -> None:
+    from .commands import app
+
+    try:
+        app(prog_name="edgeship")
+    except Exception as error:
+        sys.exit(show_error(error))
+
+
+def show_error(error: BaseException) -> int:
+    """Returns the exit status, which is never 1: that is for a failed check alone."""
+    if isinstance(error, KeyboardInterrupt):
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    if isinstance(error, EdgeshipError | OSError):
+        print(error, file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+        print("\nThis is a fault in edgeship. Please report it with the lines above.", file=sys.stderr)
+    return error.exit_status if isinstance(error, EdgeshipError) else EdgeshipError.exit_status

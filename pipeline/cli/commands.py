@@ -1,0 +1,233 @@
+"""The commands and their options."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import show_error
+
+if TYPE_CHECKING:
+    from ..config import Selection, Stage
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+cache_app = typer.Typer(rich_markup_mode=None)
+
+DEFAULT_FILE = Path("deploy.yaml")
+
+File = Annotated[Path, typer.Argument(metavar="[FILE]", help="The deploy.yaml.")]
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where bundles, images and the report go.")]
+Models = Annotated[list[str] | None, typer.Option("--model", metavar="NAME", help="Only these; repeats.")]
+Targets = Annotated[list[str] | None, typer.Option("--target", metavar="NAME", help="Only these; repeats.")]
+Devices = Annotated[
+    list[str] | None, typer.Option("--device", metavar="SELECTOR", help="Name, glob or label=value; repeats.")
+]
+Source = Annotated[
+    Path | None, typer.Option("--from", metavar="DIR", help="Take an earlier --out, and build nothing.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="JSON on stdout, and all else on stderr.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"edgeship {importlib.metadata.version('edgeship')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _edgeship(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Compile PyTorch models, prove them on the real devices, and ship them.
+
+    Exit status: 0 passed, 1 a check failed, 2 bad config or unsupported model, 3 a device or tool failed.
+    """
+
+
+def _selection(models: list[str] | None, targets: list[str] | None, devices: list[str] | None) -> "Selection":
+    from ..config import Selection
+
+    return Selection(tuple(models or ()), tuple(targets or ()), tuple(devices or ()))
+
+
+def _execute(
+    stage: "Stage | None", file: Path, out: Path, selection: "Selection", as_json: bool, source: Path | None
+) -> None:
+    from ..runner import Request, execute
+    from . import tables, terminal
+
+    with terminal.working():
+        outcome = execute(Request(file, out, stage, selection, source))
+    tables.show_report(terminal.console(stderr=as_json), outcome.report, out)
+    if as_json:
+        sys.stdout.write(outcome.report.to_json())
+    if outcome.error is not None:
+        show_error(outcome.error)
+    raise typer.Exit(outcome.report.exit_status)
+
+
+def _building_command(stage: "Stage") -> Callable[..., None]:
+    def command(
+        file: File = DEFAULT_FILE,
+        out: Out = Path("build"),
+        models: Models = None,
+        targets: Targets = None,
+        devices: Devices = None,
+        as_json: AsJson = False,
+    ) -> None:
+        _execute(stage, file, out, _selection(models, targets, devices), as_json, None)
+
+    return command
+
+
+def _reusing_command(stage: "Stage | None") -> Callable[..., None]:
+    def command(
+        file: File = DEFAULT_FILE,
+        out: Out = Path("build"),
+        models: Models = None,
+        targets: Targets = None,
+        devices: Devices = None,
+        source: Source = None,
+        as_json: AsJson = False,
+    ) -> None:
+        _execute(stage, file, out, _selection(models, targets, devices), as_json, source)
+
+    return command
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a small project that is ready to run."""
+    from .starter import write_project
+
+    for path in write_project(folder):
+        print(f"wrote {path}")
+    print("Next: edgeship run" + ("" if folder == Path() else f" {folder / DEFAULT_FILE}"))
+
+
+app.command("run", help="Run the stages that the file declares.")(_reusing_command(None))
+app.command("convert", help="Export each model and record its outputs.")(_building_command("convert"))
+app.command("compile", help="Build a bundle per model and target.")(_building_command("compile"))
+app.command("package", help="Build an OCI image per model and target.")(_building_command("package"))
+app.command("validate", help="Check outputs and latency on the devices.")(_reusing_command("validate"))
+
+
+@app.command()
+def check(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE_OR_IMAGE")],
+    connect: Annotated[str | None, typer.Argument(help="Default: local, else emulator.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Validate one bundle or image on one device."""
+    from .. import api
+    from ..report import Report
+    from . import tables, terminal
+
+    with terminal.working():
+        validation = api.check(bundle, connect)
+    status = Report.status_of([validation])
+    report = Report(passed=status == 0, exit_status=status, stages=("validate",), validations=(validation,))
+    tables.show_report(terminal.console(stderr=as_json), report, None)
+    if as_json:
+        sys.stdout.write(report.to_json())
+    raise typer.Exit(status)
+
+
+@app.command()
+def plan(
+    file: File = DEFAULT_FILE,
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the file and show what `run` would do."""
+    from ..planning import describe_plan, plan_run
+    from . import tables, terminal
+
+    planned = plan_run(file, None, _selection(models, targets, devices))
+    if problems := [problem for problem in planned.problems if problem not in planned.late_problems]:
+        raise planned.deployment.places.error(problems)
+    description = describe_plan(planned)
+    if as_json:
+        print(json.dumps(description, indent=2))
+    else:
+        tables.show_plan(terminal.console(), description)
+
+
+@app.command()
+def targets(as_json: AsJson = False) -> None:
+    """List the target profiles."""
+    from ..profiles import load_profile, profile_names
+    from . import tables, terminal
+
+    profiles = [load_profile(name) for name in profile_names()]
+    if as_json:
+        print(json.dumps([profile.model_dump() for profile in profiles], indent=2))
+    else:
+        tables.show_profiles(terminal.console(), profiles)
+
+
+@app.command()
+def doctor(
+    file: Annotated[Path | None, typer.Argument(help="Default: deploy.yaml, if there is one.")] = None,
+    devices: Devices = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine, and probe the file's devices."""
+    import dataclasses
+
+    from ..doctor import examine
+    from . import tables, terminal
+
+    with terminal.working():
+        findings = examine(file or (DEFAULT_FILE if DEFAULT_FILE.exists() else None), tuple(devices or ()))
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+    else:
+        tables.show_findings(terminal.console(), findings)
+    raise typer.Exit(3 if any(finding.state == "problem" for finding in findings) else 0)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of deploy.yaml."""
+    from ..config import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+
+
+app.add_typer(cache_app, name="cache")
+
+
+@cache_app.callback(invoke_without_command=True)
+def _cache(context: typer.Context) -> None:
+    """Show, prune or clear the cache."""
+    from .. import store
+    from . import tables, terminal
+
+    if context.invoked_subcommand is None:
+        tables.show_cache(terminal.console(), store.cache_root(), store.stored())
+
+
+@cache_app.command()
+def prune(days: Annotated[float, typer.Option(min=0, help="Keep what was used since.")] = 30) -> None:
+    """Remove what has not been used for some days."""
+    from .. import store
+
+    print(f"Freed {store.prune(days * 86400) / 1e6:,.1f} MB.")
+
+
+@cache_app.command()
+def clear() -> None:
+    """Remove everything."""
+    prune(0)

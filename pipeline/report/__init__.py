@@ -1,0 +1,5 @@
+"""What a run did and found."""
+
+from .report import REPORT, Artifact, Converted, Report, read_artifacts
+
+__all__ = ["REPORT", "Artifact", "Converted", "Report", "read_artifacts"]

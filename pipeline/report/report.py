@@ -1,0 +1,85 @@
+"""report.json. It is also the index of an output folder, which `--from` reads."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from pydantic import TypeAdapter, ValidationError, field_validator
+
+from ..bundle import read_versioned
+from ..errors import BundleError, ConfigError
+from ..signature import Record, Signature
+from ..store import replacing
+from ..validate.results import Validation
+
+FORMAT = 1
+REPORT = "report.json"
+
+
+class Converted(Record):
+    model: str
+    graph: str  # the graph as text
+    signature: Signature
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+class Artifact(Record):
+    """One model for one target. The image's fields are None until it is packaged."""
+
+    model: str
+    target: str
+    bundle: str
+    bundle_digest: str
+    image: str | None = None
+    reference: str | None = None
+    digest: str | None = None
+    archive_digest: str | None = None
+
+    @field_validator("bundle", "image")
+    @classmethod
+    def _stays_inside(cls, path: str | None) -> str | None:
+        parts = PurePosixPath(path or "").parts
+        if path is not None and (len(parts) < 2 or parts[0] not in ("bundles", "images") or ".." in parts):
+            raise ValueError("it lies outside the folder's bundles and images")
+        return path
+
+
+class Report(Record):
+    """Its paths are relative to the output folder."""
+
+    format: int = FORMAT
+    passed: bool
+    exit_status: int
+    error: str | None = None  # what stopped the run
+    stages: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    models: tuple[Converted, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()
+    validations: tuple[Validation, ...] = ()
+
+    def to_json(self) -> str:
+        """pydantic writes a number that is not finite as null."""
+        return self.model_dump_json(indent=2) + "\n"
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / REPORT) as draft:
+            draft.write_text(self.to_json(), encoding="utf-8")
+
+    @staticmethod
+    def status_of(validations: Sequence[Validation], unvalidated_targets: Collection[str] = ()) -> int:
+        statuses = {each.status for each in validations if each.target not in unvalidated_targets}
+        if "failed" in statuses:
+            return 1
+        return 3 if statuses - {"passed"} else 0
+
+
+def read_artifacts(folder: Path) -> list[Artifact]:
+    if not (folder / REPORT).is_file():
+        raise ConfigError(f"{folder} holds no {REPORT}\n  Give --from the --out folder of an earlier run.")
+    content = read_versioned(folder / REPORT, FORMAT)
+    try:
+        return TypeAdapter(list[Artifact]).validate_python(content.get("artifacts"))
+    except ValidationError as error:
+        raise BundleError(
+            f"{folder / REPORT} is damaged: {error.errors()[0]['msg']}\n  Copy or build it again."
+        ) from None

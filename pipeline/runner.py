@@ -1,0 +1,217 @@
+"""Runs the stages of a deploy.yaml in order, and reports what happened, however the run ends."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import building, config, progress, reuse, store
+from .bundle import Bundle
+from .config import Job, Plan, Problem, Selection, Stage
+from .conversion import GRAPH_TEXT, Conversion
+from .errors import ConfigError, EdgeshipError, ToolError, UnsupportedModelError
+from .planning import plan_run, reach, reference_of
+from .report import REPORT, Artifact, Converted, Report, read_artifacts
+from .signature import Check
+from .validate import Validation, validate
+
+_FAILURES = "failed-arrays"
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path
+    out: Path
+    stage: Stage | None = None  # None: the file's own stages
+    selection: Selection = field(default_factory=Selection)
+    source: Path | None = None  # an earlier `out`, to use in place of building
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    error: BaseException | None  # what stopped the run
+
+
+@dataclass
+class _Run:
+    """What a run has gathered so far."""
+
+    out: Path
+    stages: tuple[Stage, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+    models: list[Converted] = field(default_factory=list)
+    artifacts: dict[tuple[str, str], Artifact] = field(default_factory=dict)
+    bundles: dict[tuple[str, str], Bundle] = field(default_factory=dict)
+    validations: list[Validation] = field(default_factory=list)
+    unvalidated: set[str] = field(default_factory=set)  # targets with `validate: false`
+
+    def finish(self, error: BaseException | None) -> Outcome:
+        if isinstance(error, OSError):
+            error = ToolError(f"{error}\n  Check the space and permissions of {self.out} and of the cache.")
+        status = Report.status_of(self.validations, self.unvalidated)
+        if error is not None and status != 1:
+            status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_status", 3)
+        report = Report(
+            passed=status == 0,
+            exit_status=status,
+            error=None if error is None else str(error) if isinstance(error, EdgeshipError) else repr(error),
+            stages=self.stages,
+            warnings=tuple(self.warnings),
+            models=tuple(self.models),
+            artifacts=tuple(self.artifacts.values()),
+            validations=tuple(self.validations),
+        )
+        return Outcome(report, error)
+
+
+def execute(request: Request) -> Outcome:
+    """Raises nothing: an error is in the outcome, and in `out`/report.json wherever that can be written."""
+    run = _Run(request.out)
+    try:
+        request.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        return run.finish(ConfigError(f"--out {request.out}: {error.strerror}\n  Give a writable folder."))
+    try:
+        with store.locked(request.out / ".lock", str(request.out)):
+            earlier = read_artifacts(request.source) if request.source else None
+            if earlier is not None and _is_in_place(request):
+                # The new report takes the place of the folder's index, so it lists them all again.
+                run.artifacts = {(each.model, each.target): each for each in earlier}
+            else:
+                # A run that is killed must not leave the last run's verdict.
+                (request.out / REPORT).unlink(missing_ok=True)
+            outcome = _attempt(request, earlier, run)
+            outcome.report.write(request.out)
+            return outcome
+    except (EdgeshipError, OSError) as error:
+        outcome = run.finish(error)
+        if isinstance(error, EdgeshipError) and not _is_in_place(request):
+            outcome.report.write(request.out)
+        return outcome
+
+
+def _is_in_place(request: Request) -> bool:
+    return request.source is not None and request.source.resolve() == request.out.resolve()
+
+
+def _attempt(request: Request, earlier: list[Artifact] | None, run: _Run) -> Outcome:
+    try:
+        if request.source is None or earlier is None:
+            plan = plan_run(request.file, request.stage, request.selection)
+            run.stages = plan.stages
+            _build(plan, run)
+        else:
+            plan = _take_over(request, request.source, earlier, run)
+        if "validate" in plan.stages:
+            _validate(plan, run)
+    except (Exception, KeyboardInterrupt) as error:
+        return run.finish(error)
+    return run.finish(None)
+
+
+def _build(plan: Plan, run: _Run) -> None:
+    converted = _convert(plan, run)
+    if "compile" not in plan.stages:
+        return
+    for job in plan.jobs:
+        name, target = key = job.model.name, job.target
+        conversion, checks = converted[name]
+        path = f"bundles/{name}/{target}"
+        run.bundles[key] = bundle = building.compile_bundle(
+            conversion,
+            plan.profiles[target],
+            run.out / path,
+            model=name,
+            target=target,
+            checks=checks,
+            max_latency_ms=job.model.budget_ms(target),
+        )
+        run.artifacts[key] = Artifact(model=name, target=target, bundle=path, bundle_digest=bundle.digest)
+        if "package" in plan.stages:
+            path, reference = f"images/{name}/{target}.tar", reference_of(plan, job)
+            image = building.package(bundle, run.out / path, reference, plan.deployment.package.max_cases)
+            fields = {"image": path, "reference": reference, **image.model_dump()}
+            run.artifacts[key] = run.artifacts[key].model_copy(update=fields)
+
+
+def _convert(plan: Plan, run: _Run) -> dict[str, tuple[Conversion, Mapping[str, Check]]]:
+    """Tries every model before it raises, so that one run tells all there is to mend."""
+    converted = {}
+    problems: list[Problem] = list(plan.problems)
+    errors: list[EdgeshipError] = []
+    for model in filter(plan.can_convert, plan.models):
+        try:
+            conversion = building.convert(model)
+        except (ConfigError, UnsupportedModelError) as error:
+            errors.append(error)
+            continue
+        summary = conversion.summary
+        checks, faults = config.output_checks(model, summary.signature)
+        problems += faults
+        converted[model.name] = conversion, checks
+        path = f"graphs/{model.name}.txt"
+        with store.replacing(run.out / path) as draft:
+            draft.write_bytes((conversion.path / GRAPH_TEXT).read_bytes())
+        told = summary.model_dump(include={"signature", "notes", "warnings"})
+        run.models.append(Converted(model=model.name, graph=path, **told))
+    if problems:
+        errors.insert(0, plan.deployment.places.error(problems))
+    if errors:
+        raise type(errors[0])("\n".join(map(str, errors)))
+    return converted
+
+
+def _take_over(request: Request, source: Path, earlier: list[Artifact], run: _Run) -> Plan:
+    artifacts = {(each.model, each.target): each for each in earlier}
+    with progress.step(f"verifying {source}"):
+        bundles = {key: reuse.open_artifact(source, artifact) for key, artifact in artifacts.items()}
+    profiles = {target: bundle.manifest.profile for (_, target), bundle in bundles.items()}
+    plan = plan_run(request.file, request.stage, request.selection, profiles)
+    run.stages = plan.stages
+    if plan.problems:
+        raise plan.deployment.places.error(plan.problems)
+    if absent := [_label(job) for job in plan.jobs if (job.model.name, job.target) not in bundles]:
+        raise ConfigError(
+            f"{source} holds no bundle of {', '.join(absent)}\n"
+            "  Build into it again, or narrow this run with --model and --target."
+        )
+    for job in plan.jobs:
+        key = job.model.name, job.target
+        run.artifacts[key], run.bundles[key] = artifacts[key], bundles[key]
+        if not _is_in_place(request):
+            run.bundles[key] = reuse.copy_artifact(source, artifacts[key], bundles[key], run.out)
+        if reuse.has_other_rules(bundles[key], job.model):
+            run.warnings.append(
+                f"{_label(job)} is held to the tolerances and budget that it was built with, "
+                f"and {request.file} now gives others"
+            )
+    return plan
+
+
+def _validate(plan: Plan, run: _Run) -> None:
+    shutil.rmtree(run.out / _FAILURES, ignore_errors=True)
+    run.unvalidated = {name for name, target in plan.deployment.targets.items() if not target.validated}
+    for job in plan.jobs:
+        if not job.devices:
+            run.warnings.append(f"{_label(job)} is not validated: the selectors leave it no device")
+        key = job.model.name, job.target
+        packaged = run.artifacts[key].image
+        image = None if packaged is None else run.out / packaged
+        for device in job.devices:
+            if job.target in run.unvalidated:
+                result = Validation(
+                    model=job.model.name,
+                    target=job.target,
+                    device=device.name,
+                    passed=False,
+                    status="skipped",
+                    error="its target has `validate: false`",
+                )
+            else:
+                result = validate(run.bundles[key], reach(device), image=image, arrays=run.out / _FAILURES)
+            run.validations.append(result)
+
+
+def _label(job: Job) -> str:
+    return f"{job.model.name} for {job.target}"

@@ -1,0 +1,42 @@
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def docker():
+    """Runs the docker client against a private engine, which leaves the machine's network alone."""
+    dockerd = shutil.which("dockerd", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not (dockerd and shutil.which("docker")):
+        pytest.skip("docker.io is not installed")
+    if os.geteuid() != 0:
+        pytest.skip("a private Docker engine needs root")
+    root = Path(tempfile.mkdtemp(prefix="dockerd-", dir="/tmp"))  # a socket's path must be short
+    host = f"unix://{root}/socket"
+
+    def client(*arguments):
+        return subprocess.run(["docker", "-H", host, *arguments], capture_output=True, text=True, timeout=120)
+
+    (root / "daemon.json").write_text("{}")
+    options = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false", "-H", host]
+    options += [f"--config-file={root}/daemon.json", f"--data-root={root}/data", f"--exec-root={root}/exec"]
+    with (root / "log").open("w") as log:
+        engine = subprocess.Popen([dockerd, *options, "-p", root / "pid"], stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 60
+        while client("info").returncode != 0:
+            if engine.poll() is not None or time.monotonic() > deadline:
+                pytest.skip(f"a Docker engine cannot start here: {(root / 'log').read_text()[-300:]}")
+            time.sleep(0.3)
+        yield client
+    finally:
+        engine.terminate()
+        engine.wait(timeout=60)
+        # The engine leaves its empty network namespace mounted.
+        subprocess.run(["umount", root / "exec/netns/default"], capture_output=True)
+        shutil.rmtree(root, ignore_errors=True)

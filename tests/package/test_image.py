@@ -1,0 +1,123 @@
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+
+import pytest
+from edgeship import Bundle, BundleError
+from edgeship.package import image_reference, unpack_image, write_image
+
+REFERENCE = "localhost:5000/acme/classifier-here:v1"
+
+
+@pytest.fixture
+def bundle(starter):
+    return Bundle.open(starter / "build/bundles/classifier/here")
+
+
+@pytest.fixture
+def image(bundle, tmp_path):
+    path = tmp_path / "image.tar"
+    return path, write_image(bundle, path, REFERENCE, max_cases=2)
+
+
+def skopeo(*arguments):
+    if not shutil.which("skopeo"):
+        pytest.skip("skopeo is not installed")
+    return subprocess.run(["skopeo", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def inspect(path, *options):
+    return json.loads(skopeo("inspect", *options, f"oci-archive:{path}"))
+
+
+def copy_of(bundle, path, **changes):
+    sources = {name: bundle.path / name for name in bundle.manifest.files} | changes.pop("sources", {})
+    fields = {name: value for name, value in bundle.manifest if name != "files"}
+    return Bundle.write(path, sources, **fields | changes)
+
+
+def with_flipped_weight(bundle, folder):
+    weights = bytearray((bundle.path / "weights.safetensors").read_bytes())
+    weights[-1] ^= 0x40
+    (folder / "weights").write_bytes(weights)
+    return copy_of(bundle, folder / "flipped", sources={"weights.safetensors": folder / "weights"})
+
+
+def test_skopeo_reads_and_copies_the_image(image, tmp_path):
+    path, digest = image
+    seen = inspect(path)
+    assert seen["Digest"] == digest
+    assert seen["Architecture"] == {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    outputs = json.loads(seen["Labels"]["edgeship.signature"])["outputs"]
+    assert [output["name"] for output in outputs] == ["logits", "embedding"]
+    config = inspect(path, "--config")["config"]
+    assert config["User"] == "65532:65532"
+    assert config["Entrypoint"] + config["Cmd"] == [
+        "/model/agent",
+        "serve",
+        "--host",
+        "0.0.0.0",
+        "--port",
+        "8000",
+    ]
+    for transport in ("oci-archive", "docker-archive"):
+        skopeo("--insecure-policy", "copy", f"{transport}:{path}", f"dir:{tmp_path / transport}")
+
+
+def test_the_bytes_depend_on_no_time_mode_or_place(bundle, image, tmp_path):
+    moved = copy_of(bundle, tmp_path / "elsewhere")
+    os.utime(moved.path / "agent", (1, 1))
+    (moved.path / "agent").chmod(0o600)
+    write_image(moved, tmp_path / "again.tar", REFERENCE, max_cases=2)
+    assert (tmp_path / "again.tar").read_bytes() == image[0].read_bytes()
+    assert write_image(moved, tmp_path / "renamed.tar", "other:tag", max_cases=2) == image[1]
+
+
+def test_new_weights_keep_the_agents_layer(bundle, image, tmp_path):
+    write_image(with_flipped_weight(bundle, tmp_path), tmp_path / "new.tar", REFERENCE, max_cases=2)
+    old, new = (inspect(path)["Layers"] for path in (image[0], tmp_path / "new.tar"))
+    assert [a == b for a, b in zip(old, new, strict=True)] == [True, False, False]
+
+
+def test_the_unpacked_image_checks_itself_and_holds_little_else(image, tmp_path):
+    held = unpack_image(image[0], tmp_path / "root")
+    cases = [case.file for case in held.manifest.cases]
+    assert len(cases) == 2
+    files = {str(path.relative_to(held.path)) for path in held.path.rglob("*") if path.is_file()}
+    assert files == {"agent", "manifest.json", "weights.safetensors", *cases}
+    data = sum((held.path / name).stat().st_size for name in ("weights.safetensors", *cases))
+    assert image[0].stat().st_size < data + 8e6
+    subprocess.run([held.path / "agent", "check"], check=True, cwd="/")
+
+
+def test_a_damaged_archive_is_refused(image, tmp_path):
+    content = bytearray(image[0].read_bytes())
+    content[100_000] ^= 1
+    for damaged in (content, content[:100_000], b"text"):
+        image[0].write_bytes(damaged)
+        with pytest.raises(BundleError, match="damaged"):
+            unpack_image(image[0], tmp_path / "root")
+
+
+def test_docker_loads_it_and_its_check_passes_or_fails_as_it_should(docker, bundle, image, tmp_path):
+    write_image(with_flipped_weight(bundle, tmp_path), tmp_path / "wrong.tar", "wrong:v1", max_cases=2)
+    for path, reference, status in ((image[0], REFERENCE, 0), (tmp_path / "wrong.tar", "wrong:v1", 1)):
+        loaded = docker("load", "-i", path)
+        assert reference in loaded.stdout, loaded.stderr
+        options = ["--rm", "--pull=never", "--network=none", "--read-only", "--cap-drop=ALL"]
+        result = docker("run", *options, reference, "check")
+        if result.returncode == 125:
+            pytest.skip(f"the engine cannot start a container here: {result.stderr}")
+        assert result.returncode == status, result.stdout + result.stderr
+
+
+def test_any_names_give_valid_and_distinct_references():
+    names = ["det", "a b", "a-b", "a  b", "猫", "犬", "-x-", "v1.10", "a___b"]
+    references = {image_reference(name, "Pi", None, "t") for name in names}
+    assert len(references) == len(names)
+    assert "det-pi:t" in references
+    # The grammar of a repository in the OCI distribution specification.
+    assert all(re.fullmatch(r"[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*:t", reference) for reference in references)
