@@ -1,8 +1,16 @@
 #include "memory_pool.h"
 
+#include <tvm/ffi/reflection/registry.h>
 #include <tvm/runtime/device_api.h>
 
 namespace edgeship {
+
+// TVM asks a function of this name for the allocators of CPUs and CUDA devices, before it makes its own.
+TVM_FFI_STATIC_INIT_BLOCK() {
+  tvm::ffi::reflection::GlobalDef().def("DeviceAllocator.", [](DLDevice, int) -> void* {
+    return static_cast<tvm::runtime::memory::Allocator*>(new MemoryPool);
+  });
+}
 
 void MemoryPool::BeginCall() {
   std::lock_guard lock(mutex_);

@@ -5,6 +5,7 @@
 
 #include "cpu_features.h"
 #include "errors.h"
+#include "memory_pool.h"
 #include "safetensors.h"
 
 namespace edgeship {
@@ -38,8 +39,7 @@ void Model::StartVirtualMachine() {
   vm_module_ = executable->GetFunction("vm_load_executable").value()();
   vm_ = static_cast<tvm::runtime::vm::VirtualMachine*>(vm_module_.cast<ffi::Module>().operator->());
   // The first device runs the kernels; the last one holds shapes, and must be the host.
-  vm_->Init({device_, kHost}, {tvm::runtime::memory::kNaive, tvm::runtime::memory::kNaive});
-  vm_->allocators = {&device_memory_, &host_memory_};
+  vm_->Init({device_, kHost}, {tvm::runtime::memory::kPooled, tvm::runtime::memory::kPooled});
 }
 
 // One at a time, so that the weights as stored and as packed are never all in memory together.
@@ -69,8 +69,7 @@ Model::Call Model::Bind(const NamedTensors& inputs) const {
 }
 
 std::vector<Tensor> Model::Invoke(const Call& call) {
-  device_memory_.BeginCall();
-  host_memory_.BeginCall();
+  for (auto* allocator : vm_->allocators) dynamic_cast<MemoryPool&>(*allocator).BeginCall();
   auto returned = CallFunction("main", call).cast<ffi::Array<Tensor>>();
   std::vector<Tensor> outputs(returned.begin(), returned.end());
   const auto& guards = manifest_.guards;

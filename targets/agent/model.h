@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "manifest.h"
-#include "memory_pool.h"
 
 namespace edgeship {
 
-// It takes one call at a time, and must outlive the tensors that it returns.
+// It takes one call at a time.
 class Model {
  public:
   // The arguments of the compiled `main`, on the model's device.
@@ -37,7 +36,6 @@ class Model {
 
   Manifest manifest_;
   DLDevice device_;
-  MemoryPool device_memory_, host_memory_;
   tvm::ffi::Any vm_module_;  // owns vm_
   tvm::runtime::vm::VirtualMachine* vm_ = nullptr;
   Call parameters_;
