@@ -26,3 +26,11 @@ def starter(tmp_path_factory):
     report = edgeship.run(project / "deploy.yaml", out=project / "build")
     assert report.passed, report
     return project
+
+
+@pytest.fixture(scope="session")
+def sshd(tmp_path_factory):
+    from tests.sshd import running_sshd
+
+    with running_sshd(tmp_path_factory.mktemp("sshd")) as server:
+        yield server

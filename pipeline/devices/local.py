@@ -30,7 +30,13 @@ class Local:
         return False
 
     def start(self, bundle: Bundle, arguments: Sequence[str]) -> AgentProcess:
-        command = [*self._launcher(bundle), _executable(bundle), *arguments, "--bundle", bundle.path]
+        command = [
+            *self._launcher(bundle),
+            str(_executable(bundle)),
+            *arguments,
+            "--bundle",
+            str(bundle.path),
+        ]
         try:
             return _spawn(command)
         except OSError as error:
@@ -92,12 +98,14 @@ def _executable(bundle: Bundle) -> Path:
     return store.entry("executable", store.file_digest(bundle.path / AGENT), copy) / AGENT
 
 
-def _spawn(command: Sequence[str | Path]) -> AgentProcess:
+def _spawn(command: Sequence[str]) -> AgentProcess:
     ours, theirs = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
     with theirs:
         # In its own session, Ctrl-C at the terminal is ours to handle. It ends when our socket closes.
-        process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=log, start_new_session=True
+        )
 
     def wait(seconds: float) -> int | None:
         try:

@@ -24,5 +24,5 @@ def decode(message: bytes) -> dict[str, Array]:
     # safetensors.numpy.load does not know bfloat16.
     return {
         key.partition("/")[2]: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        for key, entry in safetensors.deserialize(message)
+        for key, entry in safetensors.deserialize(message)  # type: ignore[no-untyped-call]
     }

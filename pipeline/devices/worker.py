@@ -45,7 +45,7 @@ class _Server:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker_server"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | settings,
                 start_new_session=True,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import paramiko
 from cryptography.exceptions import UnsupportedAlgorithm
+from paramiko.pkey import UnknownKeyType
 
 from ...errors import DeviceError
 from ..device import PASSPHRASE_VARIABLE, PASSWORD_VARIABLE
@@ -69,11 +70,11 @@ def _read_key(file: Path) -> paramiko.PKey | str:
     passphrase = os.environ.get(PASSPHRASE_VARIABLE)
     for secret in [None, passphrase.encode()] if passphrase else [None]:
         try:
-            return paramiko.PKey.from_path(file, secret)
+            return paramiko.PKey.from_path(file, secret)  # type: ignore[arg-type]  # it does take bytes
         except OSError as error:
             return str(error.strerror)
         except (TypeError, paramiko.PasswordRequiredException):
             fault = f"locked: set ${PASSPHRASE_VARIABLE} to its passphrase, or add it to ssh-agent"
-        except (ValueError, UnsupportedAlgorithm, paramiko.UnknownKeyType, paramiko.SSHException):
+        except (ValueError, UnsupportedAlgorithm, UnknownKeyType, paramiko.SSHException):
             continue
     return fault

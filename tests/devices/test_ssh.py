@@ -1,0 +1,148 @@
+"""SSH as people use it, against a real OpenSSH server."""
+
+import os
+import re
+import socket
+import subprocess
+import threading
+
+import paramiko
+import pytest
+from edgeship.devices import Device, UnreachableError, probe
+from edgeship.devices.ssh.link import Link
+from edgeship.errors import DeviceError
+
+from tests.sshd import eventually, free_port, make_key, public_half, running_sshd
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "ecdsa", "rsa"])
+def test_each_kind_of_key_logs_in(sshd, tmp_path, kind):
+    assert probe(sshd.device(tmp_path, identity_file=sshd.authorize(make_key(tmp_path / "id", kind))))
+
+
+def test_a_locked_key_takes_its_passphrase_from_the_environment(sshd, tmp_path, monkeypatch):
+    device = sshd.device(
+        tmp_path, identity_file=sshd.authorize(make_key(tmp_path / "id", passphrase="sesame"))
+    )
+    monkeypatch.setenv("EDGESHIP_SSH_PASSPHRASE", "hunter2")
+    with pytest.raises(DeviceError, match=r"locked: set \$EDGESHIP_SSH_PASSPHRASE") as raised:
+        probe(device)
+    assert "hunter2" not in str(raised.value)
+    monkeypatch.setenv("EDGESHIP_SSH_PASSPHRASE", "sesame")
+    assert probe(device)
+
+
+def test_ssh_agent_logs_in(sshd, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "s"))
+    with subprocess.Popen(["ssh-agent", "-D", "-a", tmp_path / "s"], stdout=subprocess.DEVNULL) as agent:
+        try:
+            eventually((tmp_path / "s").exists)
+            subprocess.run(["ssh-add", "-q", sshd.identity_file], check=True)
+            assert probe(sshd.device(tmp_path, identity_file=None))
+        finally:
+            agent.terminate()
+
+
+def test_a_password_comes_from_the_environment(tmp_path, monkeypatch):
+    """OpenSSH would need a system account with a password, so this one server is paramiko's."""
+
+    class Server(paramiko.ServerInterface):
+        def check_auth_password(self, username, password):
+            return paramiko.AUTH_SUCCESSFUL if password == "sesame" else paramiko.AUTH_FAILED
+
+    def serve(listener):
+        for _ in range(2):
+            transport = paramiko.Transport(listener.accept()[0])
+            transport.add_server_key(key)
+            transport.start_server(threading.Event(), Server())
+
+    key = paramiko.ECDSAKey.generate()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, args=(listener,), daemon=True).start()
+        device = Device("cam", f"ssh://pi@127.0.0.1:{listener.getsockname()[1]}", host_keys="accept-new")
+        monkeypatch.setenv("EDGESHIP_SSH_PASSWORD", "hunter2")
+        with pytest.raises(DeviceError, match="login as pi") as raised:
+            Link(device, 30)
+        assert "hunter2" not in str(raised.value)
+        monkeypatch.setenv("EDGESHIP_SSH_PASSWORD", "sesame")
+        Link(device, 30).close()
+
+
+def test_a_wrong_key_is_a_login_failure(sshd, tmp_path):
+    with pytest.raises(DeviceError, match=r"the login as .* failed") as raised:
+        probe(sshd.device(tmp_path, identity_file=make_key(tmp_path / "stranger")))
+    assert not isinstance(raised.value, UnreachableError)
+
+
+def test_aliases_includes_and_jump_hosts_come_from_the_ssh_config(sshd, home, tmp_path):
+    folder = home / ".ssh"
+    (folder / "conf.d").mkdir()
+    (folder / "config").write_text(
+        f"Include conf.d/*\nIdentityFile {sshd.identity_file}\nHost *\n  HostName 127.0.0.1\n"
+    )
+    with running_sshd(tmp_path / "gate") as gate:
+        gate.authorize(sshd.identity_file)
+        (folder / "conf.d" / "lab").write_text(
+            f"Host Cam\n  Port {sshd.port}\n  ProxyJump gate\nHost gate\n  Port={gate.port}\n"
+        )
+        (folder / "known_hosts").write_text(sshd.known_hosts_line() + gate.known_hosts_line())
+        assert probe("ssh://Cam")
+        assert "Accepted publickey" in (gate.folder / "log").read_text()
+
+
+def test_ipv6(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    port = free_port()
+    with running_sshd(tmp_path / "sshd", f"ListenAddress [::1]:{port}") as sshd:
+        (tmp_path / "hosts").write_text(sshd.known_hosts_line(f"[::1]:{port}"))
+        assert probe(sshd.device(tmp_path, connect=f"ssh://[::1]:{port}", known_hosts=tmp_path / "hosts"))
+
+
+def test_a_hashed_entry_for_the_hosts_second_key_is_enough(sshd, tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("# a comment\n\n" + sshd.known_hosts_line(kind="ecdsa"))
+    subprocess.run(["ssh-keygen", "-H", "-f", hosts], check=True, capture_output=True)
+    assert "127.0.0.1" not in hosts.read_text()
+    assert probe(sshd.device(tmp_path, known_hosts=hosts))
+
+
+def follow_advice(device, words):
+    with pytest.raises(DeviceError, match=words) as raised:
+        probe(device)
+    command = re.split(r"run:\s+", str(raised.value))[1]
+    subprocess.run(command, shell=True, check=True, capture_output=True)
+
+
+def test_a_changed_or_unknown_host_key_is_refused_with_the_command_that_mends_it(sshd, tmp_path):
+    hosts = tmp_path / "known hosts"
+    hosts.write_text(f"[127.0.0.1]:{sshd.port} {public_half(make_key(tmp_path / 'old'))}")
+    follow_advice(sshd.device(tmp_path, known_hosts=hosts, host_keys="accept-new"), "has changed")
+    follow_advice(sshd.device(tmp_path, known_hosts=hosts), "is unknown")
+    assert probe(sshd.device(tmp_path, known_hosts=hosts))
+
+
+def test_accept_new_records_the_key_unless_it_is_revoked(sshd, tmp_path):
+    hosts = tmp_path / "new" / "hosts"
+    assert probe(sshd.device(tmp_path, known_hosts=hosts, host_keys="accept-new"))
+    assert probe(sshd.device(tmp_path, known_hosts=hosts))
+    hosts.write_text(hosts.read_text() + "@revoked " + sshd.known_hosts_line("*"))
+    with pytest.raises(DeviceError, match="revoked"):
+        probe(sshd.device(tmp_path, known_hosts=hosts, host_keys="accept-new"))
+
+
+def test_refusal_silence_and_an_unknown_name_are_told_apart(monkeypatch, capfd):
+    with pytest.raises(UnreachableError, match="refused the connection"):
+        probe(Device("cam", f"ssh://127.0.0.1:{free_port()}", timeout_s=0.3))
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(UnreachableError, match="timed out"):
+        probe(Device("cam", f"ssh://127.0.0.1:{silent.getsockname()[1]}", timeout_s=0.5))
+
+    def no_such_name(*arguments):
+        raise socket.gaierror(socket.EAI_NONAME, os.strerror(2))
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
+    with pytest.raises(UnreachableError, match="cannot resolve the name cam"):
+        probe(Device("cam", "ssh://cam", timeout_s=0.3))
+    assert capfd.readouterr().err == ""

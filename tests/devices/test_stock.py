@@ -1,0 +1,52 @@
+"""TVM's own RPC server and tracker."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from edgeship.devices import Device, connect
+from edgeship.errors import ConfigError
+from edgeship.validate import validate
+
+from tests import probes
+from tests.sshd import eventually, free_port, is_listening
+
+
+@contextmanager
+def stock(program, *arguments):
+    port = free_port()
+    command = [sys.executable, "-m", f"tvm.exec.{program}", "--host=127.0.0.1", f"--port={port}", *arguments]
+    with subprocess.Popen([*command, f"--port-end={port + 1}"], start_new_session=True) as process:
+        try:
+            eventually(lambda: process.poll() is not None or is_listening(port), 120)
+            assert process.poll() is None
+            yield port
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_a_stock_server_gets_the_same_checks(affine, tmp_path):
+    with stock("rpc_server") as port:
+        address = f"tvm://127.0.0.1:{port}"
+        result = validate(affine, address)
+        assert result.error is None and result.latency_ms.p50 > 0
+        assert validate(probes.affine(tmp_path, bias=-probes.B), address).status == "failed"
+        with connect(affine, address, threads=1) as session, pytest.raises(ConfigError, match=probes.GUARD):
+            session.run([[2000, 0, 0, 0]])
+
+
+def test_a_tracker_lends_a_server_by_key(affine):
+    with stock("rpc_tracker") as port, stock("rpc_server", f"--tracker=127.0.0.1:{port}", "--key=board"):
+        assert validate(affine, f"tracker://127.0.0.1:{port}/board").error is None
+        absent = validate(affine, Device("cam", f"tracker://127.0.0.1:{port}/other", timeout_s=2))
+        assert "timed out after 2 s while waiting for an RPC server" in absent.error
+
+
+def test_a_server_that_is_off_is_unreachable(affine):
+    assert (
+        validate(affine, Device("cam", f"tvm://127.0.0.1:{free_port()}", timeout_s=0.3)).status
+        == "unreachable"
+    )
