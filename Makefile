@@ -2,7 +2,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench setup system clean
+.PHONY: demo test test-slow test-models conformance lint bench setup system clean
 
 demo: setup  ## Take ResNet-18 through every stage, for x86-64 and Arm
 	$(BIN)/edgeship run deploy.yaml
@@ -12,6 +12,13 @@ test: setup  ## The tests, but for the long suites
 
 test-slow: setup  ## The long suites
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-models: setup  ## Ten real models, each from a deploy.yaml through validation
+	$(BIN)/pytest tests/convert/test_real_models.py
+
+SUITES ?= ../shared
+conformance: setup  ## Suites of small models against PyTorch; ARGS="--help" lists the options
+	$(BIN)/python benchmarks/conformance.py $(SUITES) $(ARGS)
 
 lint: setup  ## Style, types and the direction of imports
 	$(BIN)/ruff check

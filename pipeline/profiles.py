@@ -16,6 +16,7 @@ from .errors import ConfigError
 from .signature import Record
 
 Architecture = Literal["x86_64", "aarch64", "armv7"]
+Precision = Literal["float32", "tf32", "float16"]
 
 
 class Gpu(Record):
@@ -39,6 +40,7 @@ class Profile(Record):
     libc: Literal["musl", "glibc"] = "musl"
     link: Literal["static", "dynamic"] = "static"
     accelerator: Gpu | None = None
+    precision: Precision = "float32"  # of the operands of a GPU's convolutions and matrix products
     threads: PositiveInt | None = None  # None: every core that the process may use
     emulator_cpu: str | None = None  # qemu's -cpu; None where qemu cannot run the code
     proven: Literal["hardware", "emulation", "compiled"] = "compiled"
@@ -92,7 +94,7 @@ def load_profile(name_or_path: str | os.PathLike[str], overrides: Mapping[str, A
 
 def _read(name: str, content: bytes) -> dict[str, Any]:
     try:
-        fields = yaml.safe_load(content)
+        fields = yaml.load(content, Loader=yaml.CSafeLoader)
     except yaml.YAMLError as error:
         raise ConfigError(f"the profile {name} is not YAML\n  {error}") from None
     if not isinstance(fields, dict):

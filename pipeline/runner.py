@@ -1,7 +1,6 @@
 """Runs the stages of a deploy.yaml in order, and reports what happened, however the run ends."""
 
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -135,7 +134,7 @@ def _build(plan: Plan, run: _Run) -> None:
             run.artifacts[key] = run.artifacts[key].model_copy(update=fields)
 
 
-def _convert(plan: Plan, run: _Run) -> dict[str, tuple[Conversion, Mapping[str, Check]]]:
+def _convert(plan: Plan, run: _Run) -> dict[str, tuple[Conversion, dict[str, Check]]]:
     """Tries every model before it raises, so that one run tells all there is to mend."""
     converted = {}
     problems: list[Problem] = list(plan.problems)

@@ -13,7 +13,7 @@ DType = Literal[
 class Record(BaseModel):
     """A frozen value that is stored as JSON."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class Axis(Record):

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import platform
 import shutil
+import socket
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -210,21 +211,17 @@ def test_a_stage_that_this_version_lacks_is_refused(project):
     assert project.execute("package")["passed"]
 
 
-@pytest.mark.parametrize(
-    ("devices", "budget", "statuses", "exit_status"),
-    [
-        ("{a: {connect: local}}", "1e-9", ["failed"], 1),
-        ("{a: {connect: local}, b: {connect: local, workdir: /dev/null/x}}", "1000", ["passed", "error"], 3),
-        ("{a: {connect: local}, b: {connect: local, workdir: /dev/null/x}}", "1e-9", ["failed", "error"], 1),
-    ],
-)
-def test_the_exit_status_tells_the_models_fault_from_the_devices(
-    project, devices, budget, statuses, exit_status
-):
+@pytest.mark.parametrize(("budget", "status", "exit_status"), [("1000", "passed", 3), ("1e-9", "failed", 1)])
+def test_the_exit_status_tells_the_models_fault_from_a_devices(project, budget, status, exit_status):
     project.edit("deploy.yaml", "1000", budget)
-    project.edit("deploy.yaml", "package: {", f"devices: {devices}\npackage: {{")
-    report = project.execute("validate")
-    assert [validation["status"] for validation in report["validations"]] == statuses
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        off = f'{{connect: "ssh://127.0.0.1:{silent.getsockname()[1]}", timeout_s: 0.3}}'
+        project.edit(
+            "deploy.yaml", "package: {", f"devices: {{off: {off}, on: {{connect: local}}}}\npackage: {{"
+        )
+        report = project.execute("validate")
+    statuses = {validation["device"]: validation["status"] for validation in report["validations"]}
+    assert statuses == {"off": "unreachable", "on": status}
     assert (report["passed"], report["exit_status"]) == (False, exit_status)
 
 

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs as it runs, so that the others start at once."""
 
+import gc
+import os
 import sys
 import traceback
 
@@ -7,6 +9,10 @@ from ..errors import EdgeshipError
 
 
 def main() -> None:
+    # Most of a short command's time is imports. These spare them the collector, and pydantic's search for
+    # plugins through every installed package.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     from .commands import app
 
     try:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from . import show_error
+from . import show_error, tables, terminal
 
 if TYPE_CHECKING:
     from ..config import Selection, Stage
@@ -63,11 +63,10 @@ def _execute(
     stage: "Stage | None", file: Path, out: Path, selection: "Selection", as_json: bool, source: Path | None
 ) -> None:
     from ..runner import Request, execute
-    from . import tables, terminal
 
     with terminal.working():
         outcome = execute(Request(file, out, stage, selection, source))
-    tables.show_report(terminal.console(stderr=as_json), outcome.report, out)
+    tables.show_report(sys.stderr if as_json else sys.stdout, outcome.report, out)
     if as_json:
         sys.stdout.write(outcome.report.to_json())
     if outcome.error is not None:
@@ -130,13 +129,12 @@ def check(
     """Validate one bundle or image on one device."""
     from .. import api
     from ..report import Report
-    from . import tables, terminal
 
     with terminal.working():
         validation = api.check(bundle, connect)
     status = Report.status_of([validation])
     report = Report(passed=status == 0, exit_status=status, stages=("validate",), validations=(validation,))
-    tables.show_report(terminal.console(stderr=as_json), report, None)
+    tables.show_report(sys.stderr if as_json else sys.stdout, report, None)
     if as_json:
         sys.stdout.write(report.to_json())
     raise typer.Exit(status)
@@ -152,7 +150,6 @@ def plan(
 ) -> None:
     """Check the file and show what `run` would do."""
     from ..planning import describe_plan, plan_run
-    from . import tables, terminal
 
     planned = plan_run(file, None, _selection(models, targets, devices))
     if problems := [problem for problem in planned.problems if problem not in planned.late_problems]:
@@ -161,20 +158,19 @@ def plan(
     if as_json:
         print(json.dumps(description, indent=2))
     else:
-        tables.show_plan(terminal.console(), description)
+        tables.show_plan(sys.stdout, description)
 
 
 @app.command()
 def targets(as_json: AsJson = False) -> None:
     """List the target profiles."""
     from ..profiles import load_profile, profile_names
-    from . import tables, terminal
 
     profiles = [load_profile(name) for name in profile_names()]
     if as_json:
         print(json.dumps([profile.model_dump() for profile in profiles], indent=2))
     else:
-        tables.show_profiles(terminal.console(), profiles)
+        tables.show_profiles(sys.stdout, profiles)
 
 
 @app.command()
@@ -187,14 +183,13 @@ def doctor(
     import dataclasses
 
     from ..doctor import examine
-    from . import tables, terminal
 
     with terminal.working():
         findings = examine(file or (DEFAULT_FILE if DEFAULT_FILE.exists() else None), tuple(devices or ()))
     if as_json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
     else:
-        tables.show_findings(terminal.console(), findings)
+        tables.show_findings(sys.stdout, findings)
     raise typer.Exit(3 if any(finding.state == "problem" for finding in findings) else 0)
 
 
@@ -213,10 +208,9 @@ app.add_typer(cache_app, name="cache")
 def _cache(context: typer.Context) -> None:
     """Show, prune or clear the cache."""
     from .. import store
-    from . import tables, terminal
 
     if context.invoked_subcommand is None:
-        tables.show_cache(terminal.console(), store.cache_root(), store.stored())
+        tables.show_cache(sys.stdout, store.cache_root(), store.stored())
 
 
 @cache_app.command()

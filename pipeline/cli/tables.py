@@ -1,13 +1,12 @@
 """What the commands show. Every function takes values and prints them."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+import typer
 
 if TYPE_CHECKING:
     from ..doctor import Finding
@@ -16,51 +15,61 @@ if TYPE_CHECKING:
     from ..store import Stored
     from ..validate.results import Validation
 
-_Row = Sequence[str | Text]
+_Row = Sequence[str]
 
+_GAP = "   "
+_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _COLOURS = {"passed": "green", "ok": "green", "skipped": "yellow", "note": "yellow"}
 _PROVEN = {"hardware": "hardware", "emulation": "emulation", "compiled": "nothing"}
 _MAX_PASSED_OUTPUTS = 8
 _MAX_DEVICES = 6
 
 
-def _show_table(console: Console, headers: Sequence[str], rows: Iterable[_Row]) -> None:
-    # A narrow terminal folds a name, and never cuts it.
-    table = Table(*(Column(name, overflow="fold") for name in headers), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
-    if table.row_count:
-        console.print(table, new_line_start=True)
-        console.print()
+def _show_table(stream: TextIO, headers: _Row, rows: Iterable[_Row]) -> None:
+    """Plain columns: rich takes a fifth of `plan`'s time to import, and folds names to fit the terminal."""
+    if not (body := list(rows)):
+        return
+    table = [[typer.style(name, bold=True) for name in headers], *body]
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    margin = "\n" + " " * sum(width + len(_GAP) for width in widths[:-1])
+    _say(stream, "")
+    for *cells, last in table:
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=False))
+        _say(stream, _GAP.join([*padded, last.replace("\n", margin)]).rstrip())
+    _say(stream, "")
 
 
-def _say(console: Console, text: str | Text) -> None:
-    console.print(text, soft_wrap=True)
+def _width(cell: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in _STYLE.sub("", cell))
 
 
-def _state(state: str) -> Text:
-    return Text(state, style=_COLOURS.get(state, "bold red"))
+def _say(stream: TextIO, text: str) -> None:
+    typer.echo(text, file=stream)  # drops the colours where this is no terminal
 
 
-def show_report(console: Console, report: "Report", out: Path | None) -> None:
+def _state(state: str) -> str:
+    return typer.style(state, fg=_COLOURS.get(state, "red"))
+
+
+def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
     artifacts = ((a.model, a.target, a.image or a.bundle, a.reference or "") for a in report.artifacts)
-    _show_table(console, ("model", "target", "artifact", "image name"), artifacts)
+    _show_table(stream, ("model", "target", "artifact", "image name"), artifacts)
     if report.stages == ("convert",):
         outputs = ((m.model, ", ".join(o.name for o in m.signature.outputs), m.graph) for m in report.models)
-        _show_table(console, ("model", "outputs", "graph"), outputs)
+        _show_table(stream, ("model", "outputs", "graph"), outputs)
     headers = ("model", "target", "device", "output", "max error", "latency", "result")
-    _show_table(console, headers, (row for each in report.validations for row in _validation_rows(each)))
+    _show_table(stream, headers, (row for each in report.validations for row in _validation_rows(each)))
 
     remarks = [f"note: {model.model}: {note}" for model in report.models for note in model.notes]
-    for each in (*report.models, *report.validations):
-        remarks += (f"warning: {each.model}: {warning}" for warning in each.warnings)
+    remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)
+    remarks += (f"warning: {v.model}: {warning}" for v in report.validations for warning in v.warnings)
     remarks += (f"warning: {warning}" for warning in report.warnings)
     remarks += (f"{v.status}: {v.model} for {v.target}: {v.error}" for v in report.validations if v.error)
     for remark in dict.fromkeys(remarks):
-        _say(console, remark)
+        _say(stream, remark)
     if report.error is None:
         verdict = _state("passed" if report.passed else "did not pass")
-        _say(console, verdict if out is None else Text.assemble(verdict, f": see {out / 'report.json'}"))
+        _say(stream, verdict if out is None else f"{verdict}: see {out / 'report.json'}")
 
 
 def _validation_rows(validation: "Validation") -> Iterator[_Row]:
@@ -70,7 +79,7 @@ def _validation_rows(validation: "Validation") -> Iterator[_Row]:
     shown = [o for i, o in enumerate(validation.outputs) if i < _MAX_PASSED_OUTPUTS or not o.passed]
     outputs: list[_Row] = [
         (
-            output.name if output.passed else Text(f"{output.name} (wrong)", style="red"),
+            output.name if output.passed else typer.style(f"{output.name} (wrong)", fg="red"),
             "" if output.max_abs_error is None else f"{output.max_abs_error:.1e}",
         )
         for output in shown
@@ -82,34 +91,34 @@ def _validation_rows(validation: "Validation") -> Iterator[_Row]:
     yield from (("", "", "", *output, "", "") for output in others)
 
 
-def show_plan(console: Console, plan: dict[str, Any]) -> None:
+def show_plan(stream: TextIO, plan: dict[str, Any]) -> None:
     def abridged(names: list[str]) -> str:
         more = f" and {len(names) - _MAX_DEVICES} more" if len(names) > _MAX_DEVICES else ""
         return ", ".join(names[:_MAX_DEVICES]) + more
 
-    _say(console, f"stages: {', '.join(plan['stages'])}")
+    _say(stream, f"stages: {', '.join(plan['stages'])}")
     rows = (
         (each["model"], each["target"], each["profile"], each["reference"] or "", abridged(each["devices"]))
         for each in plan["artifacts"]
     )
-    _show_table(console, ("model", "target", "profile", "image name", "devices"), rows)
+    _show_table(stream, ("model", "target", "profile", "image name", "devices"), rows)
     if plan["warnings"]:
-        _say(console, "\n".join(["The run will need these:", *plan["warnings"]]))
+        _say(stream, "\n".join(["The run will need these:", *plan["warnings"]]))
 
 
-def show_profiles(console: Console, profiles: Sequence["Profile"]) -> None:
+def show_profiles(stream: TextIO, profiles: Sequence["Profile"]) -> None:
     rows = ((p.name, p.architecture, _PROVEN[p.proven], p.description) for p in profiles)
-    _show_table(console, ("profile", "architecture", "has run on", "for"), rows)
+    _show_table(stream, ("profile", "architecture", "has run on", "for"), rows)
 
 
-def show_findings(console: Console, findings: Sequence["Finding"]) -> None:
+def show_findings(stream: TextIO, findings: Sequence["Finding"]) -> None:
     rows = ((finding.subject, _state(finding.state), finding.detail) for finding in findings)
-    _show_table(console, ("what", "state", "detail"), rows)
+    _show_table(stream, ("what", "state", "detail"), rows)
 
 
-def show_cache(console: Console, root: Path, stored: Sequence["Stored"]) -> None:
+def show_cache(stream: TextIO, root: Path, stored: Sequence["Stored"]) -> None:
     kinds = {kind: [each.size for each in stored if each.kind == kind] for kind in {e.kind for e in stored}}
     groups = [*sorted(kinds.items()), ("total", [each.size for each in stored])]
-    _say(console, str(root))
+    _say(stream, str(root))
     rows = ((kind, str(len(sizes)), f"{sum(sizes) / 1e6:,.1f} MB") for kind, sizes in groups)
-    _show_table(console, ("kind", "entries", "size"), rows)
+    _show_table(stream, ("kind", "entries", "size"), rows)

@@ -7,18 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 
-from rich.console import Console
-
 from .. import progress
-
-_LOG_WIDTH = 200
-
-
-def console(*, stderr: bool = False) -> Console:
-    # Names come from users, so nothing printed is read as markup.
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    width = None if is_terminal else _LOG_WIDTH
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 @contextmanager
@@ -29,10 +18,13 @@ def working() -> Iterator[None]:
             with progress.listening(_logged_step):
                 yield
             return
+        from rich.console import Console
         from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-        spinners = Progress(*columns, console=console(stderr=True), transient=True)
+        # Names come from users, so nothing is read as markup.
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        spinners = Progress(*columns, console=console, transient=True)
 
         @contextmanager
         def live_step(description: str) -> Iterator[None]:

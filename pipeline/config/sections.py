@@ -62,16 +62,22 @@ class Section(BaseModel):
 class Source(Section):
     """Where the model comes from. Exactly one of the kinds is given."""
 
-    python: FunctionName | None = Field(None, description="file.py:function, which returns an nn.Module")
-    exported: FilePath | None = Field(None, description="A .pt2 file from torch.export.save")
-    torchscript: FilePath | None = Field(None, description="A file from torch.jit.save")
-    timm: str | None = Field(None, description="A timm model's name")
-    huggingface: str | None = Field(None, description="A Hugging Face model's name, or its folder")
-    torchvision: str | None = Field(None, description="A torchvision model's name")
-    class_name: str | None = Field(None, alias="class", description="The transformers class to load with")
-    revision: Text | None = Field(None, description="The hub's branch, tag or commit")
-    weights: FilePath | None = Field(None, description="A .safetensors or .pt checkpoint to load")
-    options: dict[str, FreeForm] = Field({}, description="Keywords for the function that makes the model")
+    python: FunctionName | None = Field(
+        default=None, description="file.py:function, which returns an nn.Module"
+    )
+    exported: FilePath | None = Field(default=None, description="A .pt2 file from torch.export.save")
+    torchscript: FilePath | None = Field(default=None, description="A file from torch.jit.save")
+    timm: str | None = Field(default=None, description="A timm model's name")
+    huggingface: str | None = Field(default=None, description="A Hugging Face model's name, or its folder")
+    torchvision: str | None = Field(default=None, description="A torchvision model's name")
+    class_name: str | None = Field(
+        default=None, alias="class", description="The transformers class to load with"
+    )
+    revision: Text | None = Field(default=None, description="The hub's branch, tag or commit")
+    weights: FilePath | None = Field(default=None, description="A .safetensors or .pt checkpoint to load")
+    options: dict[str, FreeForm] = Field(
+        default={}, description="Keywords for the function that makes the model"
+    )
 
     @property
     def kind(self) -> SourceKind:
@@ -126,14 +132,18 @@ class PythonSamples(Section):
 class Output(Section):
     """The rules for the outputs that a name or glob matches."""
 
-    from_: str | None = Field(None, alias="from", description="The output that this key renames")
-    drop: bool = Field(False, description="Leaves the output out of the compiled model")
+    from_: str | None = Field(default=None, alias="from", description="The output that this key renames")
+    drop: bool = Field(default=False, description="Leaves the output out of the compiled model")
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
-    top_k: PositiveInt | None = Field(None, description="The k largest on the last axis must be the same")
+    top_k: PositiveInt | None = Field(
+        default=None, description="The k largest on the last axis must be the same"
+    )
     min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
-    max_mismatch: Annotated[float, Field(ge=0, lt=1)] = Field(0.0, description="The share that may differ")
-    elementwise: bool = Field(True, description="With false, only top_k and min_cosine are checked")
+    max_mismatch: Annotated[float, Field(ge=0, lt=1)] = Field(
+        default=0.0, description="The share that may differ"
+    )
+    elementwise: bool = Field(default=True, description="With false, only top_k and min_cosine are checked")
 
 
 class Serve(Section):
@@ -149,13 +159,21 @@ class Model(Section):
     """A model, its samples, and the checks that it must pass. Its paths are absolute."""
 
     source: Source
-    inputs: dict[str, Input] = Field({}, description="By forward()'s argument names")
-    arguments: dict[str, FreeForm] = Field({}, description="Fixed values for forward()'s other arguments")
-    samples: Samples | None = Field(None, description="A glob of .npz files, or {python: file.py:function}")
-    outputs: dict[str, Output] = Field({}, description="By name or glob. Every output is checked anyway")
-    max_latency_ms: Budget | None = Field(None, description="The most for the warm p50, or that by target")
-    targets: Names | None = Field(None, description="Default: all")
-    devices: Selector | None = Field(None, description="Default: every device of its targets")
+    inputs: dict[str, Input] = Field(default={}, description="By forward()'s argument names")
+    arguments: dict[str, FreeForm] = Field(
+        default={}, description="Fixed values for forward()'s other arguments"
+    )
+    samples: Samples | None = Field(
+        default=None, description="A glob of .npz files, or {python: file.py:function}"
+    )
+    outputs: dict[str, Output] = Field(
+        default={}, description="By name or glob. Every output is checked anyway"
+    )
+    max_latency_ms: Budget | None = Field(
+        default=None, description="The most for the warm p50, or that by target"
+    )
+    targets: Names | None = Field(default=None, description="Default: all")
+    devices: Selector | None = Field(default=None, description="Default: every device of its targets")
     serve: Serve = Field(default_factory=Serve)
 
     _name: str = PrivateAttr("model")
@@ -205,7 +223,7 @@ class Target(Section):
     """A kind of device: a profile, and any of the profile's fields to override."""
 
     profile: str = Field(description="A name from `edgeship targets`, or a YAML file")
-    validated: bool = Field(True, alias="validate", description="With false, it may ship unvalidated")
+    validated: bool = Field(default=True, alias="validate", description="With false, it may ship unvalidated")
     description: str | None = None
     architecture: Architecture | None = None
     cpu: str | None = None
@@ -224,30 +242,34 @@ class DeviceSettings(Section):
     """What `device_defaults` may give. A device's own value wins; labels and ports are merged."""
 
     target: str | None = None
-    connect: Connect | None = Field(None, description="`{name}` and `{index}` stand for the device's own")
+    connect: Connect | None = Field(
+        default=None, description="`{name}` and `{index}` stand for the device's own"
+    )
     identity_file: FilePath | None = None
     known_hosts: FilePath | None = None
     host_keys: Literal["strict", "accept-new"] | None = None
-    workdir: str | None = Field(None, description="A folder on the device")
+    workdir: str | None = Field(default=None, description="A folder on the device")
     labels: dict[str, Text] = {}
-    timeout_s: Positive | None = Field(None, description="The deadline for each step on the device")
-    ports: dict[str, Port] = Field({}, description="By model, in place of its serve.port")
+    timeout_s: Positive | None = Field(default=None, description="The deadline for each step on the device")
+    ports: dict[str, Port] = Field(default={}, description="By model, in place of its serve.port")
 
 
 class Package(Section):
-    registry: Registry | None = Field(None, description="HOST[:PORT][/PATH], which image names start with")
+    registry: Registry | None = Field(
+        default=None, description="HOST[:PORT][/PATH], which image names start with"
+    )
     tag: ImageTag = "latest"
-    max_cases: PositiveInt = Field(3, description="How many reference cases an image holds")
+    max_cases: PositiveInt = Field(default=3, description="How many reference cases an image holds")
 
 
 class Validate(Section):
-    devices: Selector | None = Field(None, description="Default: all")
+    devices: Selector | None = Field(default=None, description="Default: all")
 
 
 class Rollout(Section):
     runtime: Literal["process", "systemd", "docker"] = "process"
-    host: str = Field("127.0.0.1", description="The address that the model is served on")
-    waves: tuple[Share, ...] = Field((1, "25%", "100%"), min_length=1)
+    host: str = Field(default="127.0.0.1", description="The address that the model is served on")
+    waves: tuple[Share, ...] = Field(default=(1, "25%", "100%"), min_length=1)
     max_failures: Share = 0
     max_unreachable: Share = 0
 
@@ -256,10 +278,12 @@ class File(Section):
     """An edgeship deploy.yaml."""
 
     version: PositiveInt = 1
-    stages: tuple[Stage, ...] = Field(STAGES[:4], min_length=1)
+    stages: tuple[Stage, ...] = Field(default=STAGES[:4], min_length=1)
     models: dict[str, Model] = {}
-    targets: dict[str, Target] = Field({}, description="Default: one target, `host`")
-    devices: dict[str, DeviceSettings] = Field({}, description="By name, or by a range such as cam-[01:40]")
+    targets: dict[str, Target] = Field(default={}, description="Default: one target, `host`")
+    devices: dict[str, DeviceSettings] = Field(
+        default={}, description="By name, or by a range such as cam-[01:40]"
+    )
     device_defaults: DeviceSettings = Field(default_factory=DeviceSettings)
     package: Package = Field(default_factory=Package)
     validation: Validate = Field(default_factory=Validate, alias="validate")

@@ -22,6 +22,7 @@ def docker():
     def client(*arguments):
         return subprocess.run(["docker", "-H", host, *arguments], capture_output=True, text=True, timeout=120)
 
+    client.host = host
     (root / "daemon.json").write_text("{}")
     options = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false", "-H", host]
     options += [f"--config-file={root}/daemon.json", f"--data-root={root}/data", f"--exec-root={root}/exec"]

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from edgeship import Bundle, BundleError
 from edgeship.package import image_reference, unpack_image, write_image
+from edgeship.tensors import load_tensors, save_tensors
 
 REFERENCE = "localhost:5000/acme/classifier-here:v1"
 
@@ -39,11 +40,10 @@ def copy_of(bundle, path, **changes):
     return Bundle.write(path, sources, **fields | changes)
 
 
-def with_flipped_weight(bundle, folder):
-    weights = bytearray((bundle.path / "weights.safetensors").read_bytes())
-    weights[-1] ^= 0x40
-    (folder / "weights").write_bytes(weights)
-    return copy_of(bundle, folder / "flipped", sources={"weights.safetensors": folder / "weights"})
+def with_other_weights(bundle, folder):
+    weights = load_tensors(bundle.path / "weights.safetensors")
+    save_tensors(folder / "weights", {name: -array for name, array in weights.items()})
+    return copy_of(bundle, folder / "other", sources={"weights.safetensors": folder / "weights"})
 
 
 def test_skopeo_reads_and_copies_the_image(image, tmp_path):
@@ -77,7 +77,7 @@ def test_the_bytes_depend_on_no_time_mode_or_place(bundle, image, tmp_path):
 
 
 def test_new_weights_keep_the_agents_layer(bundle, image, tmp_path):
-    write_image(with_flipped_weight(bundle, tmp_path), tmp_path / "new.tar", REFERENCE, max_cases=2)
+    write_image(with_other_weights(bundle, tmp_path), tmp_path / "new.tar", REFERENCE, max_cases=2)
     old, new = (inspect(path)["Layers"] for path in (image[0], tmp_path / "new.tar"))
     assert [a == b for a, b in zip(old, new, strict=True)] == [True, False, False]
 
@@ -103,7 +103,7 @@ def test_a_damaged_archive_is_refused(image, tmp_path):
 
 
 def test_docker_loads_it_and_its_check_passes_or_fails_as_it_should(docker, bundle, image, tmp_path):
-    write_image(with_flipped_weight(bundle, tmp_path), tmp_path / "wrong.tar", "wrong:v1", max_cases=2)
+    write_image(with_other_weights(bundle, tmp_path), tmp_path / "wrong.tar", "wrong:v1", max_cases=2)
     for path, reference, status in ((image[0], REFERENCE, 0), (tmp_path / "wrong.tar", "wrong:v1", 1)):
         loaded = docker("load", "-i", path)
         assert reference in loaded.stdout, loaded.stderr
