@@ -5,6 +5,7 @@ It lists its other assumptions. Wherever a size in range breaks one of them, the
 and compared with PyTorch: most assumptions are about memory layout, and change no value.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -78,7 +79,7 @@ def read_trace(subject: Subject, example: Sample, traced: Sequence[torch.Tensor]
             shape_env = size.node.shape_env
             if not expression.is_Symbol:
                 raise UnsupportedModelError(
-                    f"{where}: the model computes the axis `{name}` of `{spec.name}` from another dynamic axis\n"
+                    f"{where}: the model ties the axis `{name}` of `{spec.name}` to another dynamic axis\n"
                     "  Dynamic axes are either equal or independent. Make one of the two fixed."
                 )
             other = symbols.setdefault(expression, sizes.symbol(name)).name
@@ -159,7 +160,7 @@ class RangeProof:
                 error = ConfigError if sample.name not in self.cases else UnsupportedModelError
                 raise error(
                     f"{self.subject.where('inputs')}: at {point}, {fault}\n"
-                    "  Narrow the axis's `min`, `max` or `multiple_of`, or make forward() treat all sizes alike."
+                    "  Narrow the axis's `min`, `max` or `multiple_of`, or have forward() treat sizes alike."
                 )
             if self.subject.sizes(sample) not in covered:
                 added[sample.name] = self.cases[sample.name]
@@ -178,21 +179,22 @@ class RangeProof:
                 f"the axis `{axis.name}` ends at {axis.max}, where the model's code sets a limit"
             )
         if not declared.min_is_stated:
-            tried = sorted({_lowest(axis), _lowest(axis, 2), _lowest(axis, int(limits.lower))})
-            holding = (
-                n for n in self._sizes_of(axis) if n > 1 and not self._broken({**self._first, axis.name: n})
-            )
-            candidates = itertools.chain(tried, itertools.islice(holding, 1))
-            working = (n for n in candidates if not self._fault(self.subject.resized({axis.name: n})))
-            lowest = min(
-                next(working, math.inf), *(self.subject.sizes(s)[axis.name] for s in self.subject.samples)
-            )
+            lowest = self._smallest_that_works(axis)
             if lowest != _lowest(axis):
                 axis = axis.model_copy(update={"min": lowest})
                 self.notes.append(
                     f"the axis `{axis.name}` starts at {lowest}: the model differs or fails below it"
                 )
         return axis
+
+    def _smallest_that_works(self, axis: Axis) -> int:
+        def works(size: int) -> bool:
+            return not self._fault(self.subject.resized({axis.name: size}))
+
+        sampled = min(self.subject.sizes(sample)[axis.name] for sample in self.subject.samples)
+        below = range(_lowest(axis), sampled, axis.multiple_of)
+        place = 0 if not below or works(below[0]) else bisect.bisect_left(below, True, key=works)
+        return below[place] if place < len(below) else sampled
 
     @staticmethod
     def _sizes_of(axis: Axis) -> list[int]:

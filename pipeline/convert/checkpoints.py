@@ -31,7 +31,7 @@ def load_weights(module: torch.nn.Module, path: Path, where: str) -> None:
     if any(faults.values()):
         lines = "".join(f"\n  {label}: {_some(keys)}." for label, keys in faults.items() if keys)
         raise ConfigError(
-            f"{where}: {path.name} does not fit the model{lines}\n  Build the model as it was built for training."
+            f"{where}: {path.name} does not fit the model{lines}\n  Build it as it was built for training."
         )
     module.load_state_dict(state, strict=False)
 

@@ -12,15 +12,15 @@ from .rewrites import REWRITES
 from .translation import lowering_of
 
 # PyTorch has decompositions for these too, but leaves them out of its default table.
-_BEYOND_CORE = """
-    _addmm_activation diagonal_scatter dist elu grid_sampler_2d narrow_copy permute_copy tril_indices
-    triu_indices unbind_copy view_copy
-"""
+BEYOND_CORE = (
+    "_addmm_activation", "dist", "elu", "grid_sampler_2d", "narrow_copy", "permute_copy", "tril_indices",
+    "triu_indices", "unbind_copy", "view_copy",
+)  # fmt: skip
 
 
 @functools.cache
 def _own_table() -> dict[Any, Callable[..., Any]]:
-    packets = [getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()]
+    packets = [getattr(torch.ops.aten, name) for name in BEYOND_CORE]
     extra = {op: rule for op, rule in get_decompositions(packets).items() if not op._schema.is_mutable}
     return {**extra, **REWRITES}
 

@@ -96,7 +96,8 @@ def weak_checks(subject: Subject, graph: Graph, cases: Sequence[Case]) -> Iterat
     if all(sample.is_random for sample in subject.samples):
         yield "every input is random, so the checks may miss faults that real data would show: add `samples`"
     for name, node in graph.outputs.items():
-        values = {(case.outputs[name].shape, case.outputs[name].tobytes()) for case in cases}
+        first = cases[0].outputs[name]
+        is_same = all(np.array_equal(case.outputs[name], first, equal_nan=True) for case in cases)
         is_fixed = not graph.axes and not any(source.op == "input" for source in in_order([node]))
-        if len(values) == 1 and (len(cases) > 1 or is_fixed):
-            yield f"`{name}` is the same for every case, so its check proves little: add samples that change it"
+        if is_same and (len(cases) > 1 or is_fixed):
+            yield f"`{name}` is the same for every case, so its check is weak: add samples that change it"

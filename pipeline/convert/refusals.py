@@ -40,7 +40,8 @@ def module_path(node: torch.fx.Node) -> str:
 
 
 def _operator(node: torch.fx.Node) -> str:
-    name = str(getattr(node.target, "overloadpacket", getattr(node.target, "__name__", node.target)))
+    target = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+    name = str(getattr(target, "overloadpacket", getattr(target, "__name__", target)))
     called = node.meta.get("torch_fn", ("", ""))[1].split(".")
     written = called[-2] if called[0] == "OpOverload" and len(called) > 2 else called[-1]
     return name if written.strip("_") in name else f"{name} (in `{written}`)"

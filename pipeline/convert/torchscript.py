@@ -16,6 +16,10 @@ def as_traceable(
     return _Rebuilt(module, binding, example)
 
 
+class _Built(Exception):
+    """Carries the FX module out of PyTorch's converter."""
+
+
 class _Rebuilt(torch.nn.Module):
     """The script's graph as an FX module, which takes every argument by position."""
 
@@ -26,12 +30,15 @@ class _Rebuilt(torch.nn.Module):
 
         class Converter(TS2EPConverter):
             def retrace_as_exported_program(self, gm: Any, *unused: Any, **more: Any) -> Any:
-                return gm  # its own export would fix every size
+                raise _Built(gm)  # its own export, which comes next, would fix every size
 
         super().__init__()
         self.signature = forward_signature(script)
         arguments = binding.call(self._positional, example)
-        self.script: Any = Converter(script, arguments).convert()  # type: ignore[arg-type]
+        try:
+            Converter(script, arguments).convert()  # type: ignore[arg-type]
+        except _Built as built:
+            self.script: Any = built.args[0]
 
     def _positional(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         bound = self.signature.bind(*args, **kwargs)

@@ -137,7 +137,7 @@ def _stored_tensors(subject: Subject, program: ExportedProgram) -> dict[str, tor
     specs = program.graph_signature.input_specs
     stored = {}
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT or not node.users:
+        if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN) or not node.users:
             continue
         value = held.get(spec.target)
         if not isinstance(value, torch.Tensor) or not is_plain(value) or value.is_meta:
@@ -155,7 +155,7 @@ def _stored_tensors(subject: Subject, program: ExportedProgram) -> dict[str, tor
 
 
 def _weight_nodes(stored: Mapping[str, torch.Tensor]) -> dict[str, Node]:
-    """Tied weights share a node. That goes by memory and never by value, so new weights give the same graph."""
+    """Tied weights share a node. That goes by memory, not value, so new weights give the same graph."""
     by_memory: dict[Any, Node] = {}
     nodes = {}
     for target, tensor in stored.items():

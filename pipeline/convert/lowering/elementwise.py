@@ -108,6 +108,8 @@ def leaky_relu(call: Call, x: Node, slope: Operand) -> Node:
 
 @lowers("add sub")
 def add_or_subtract(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Node:
+    if b == 0 and call.dtype in ops.INTEGERS:  # as in `arange(n) + 0`, which indexing then recognises
+        return _term(call, a)
     b = _term(call, b)
     if alpha != 1:
         b = ops.apply(combiner("mul", b.dtype), b, _term(call, alpha))

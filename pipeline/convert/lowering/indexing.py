@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import sympy
+
 from ...graph import Node, Size, ops
 from .algebra import (
     Operand,
@@ -33,9 +35,18 @@ from .registry import Call, NotLowerableError, lowers
 Indices = Sequence[Node | None]
 
 
+def _counts_within(index: Node, size: Size) -> bool:
+    """Whether the index is only an `arange` that fits the axis, which is common and needs no guard."""
+    while index.op in ("reshape", "expand", "permute", "slice"):
+        index = index.inputs[0]
+    return index.op == "iota" and bool(sympy.S(size - index.shape[0]).is_nonnegative)
+
+
 def checked(call: Call, index: Node, size: Size, from_end: bool = False) -> Node:
     """The index as int64, guarded. With `from_end`, a negative one counts from the end."""
     index = ops.cast(index, "int64")
+    if _counts_within(index, size):
+        return index
     if not call.name.startswith("_unsafe"):
         lowest = -size if from_end else 0
         outside = either(lt(index, lowest), le(size, index))

@@ -70,8 +70,8 @@ def group_norm(
 
 @lowers("_native_batch_norm_legit_no_training _batch_norm_no_update")
 def stored_batch_norm(
-    call: Call, x: Node, weight: Node | None, bias: Node | None, center: Node, variance: Node, momentum: float,
-    epsilon: float,
+    call: Call, x: Node, weight: Node | None, bias: Node | None, center: Node, variance: Node,
+    momentum: float, epsilon: float,
 ) -> list[Node | None]:  # fmt: skip
     x = widen(x)
     scale = _affine(_inverse_deviation(ops.cast(variance, x.dtype), epsilon), weight, None)

@@ -62,8 +62,7 @@ def _sliding(
         padding.append((before, sympy.Max(overhang, 0) if ceil_mode else before))
     x = ops.pad(x, padding, fill)
     for axis, (taps, step, _, gap) in enumerate(geometry, first):
-        # A single window has no use for its step, which is dynamic in global pooling.
-        x = ops.window(x, axis, taps, 1 if x.shape[axis] == taps else step, gap)
+        x = ops.window(x, axis, taps, step, gap)
     return x
 
 
@@ -115,7 +114,7 @@ def average_pool(
 
 
 def _bins(size: Size, count: Size) -> tuple[Node, Node]:
-    """The places in each bin, [count, longest], which may run past its end; and each bin's end, [count, 1]."""
+    """Each bin's places, [count, longest], which may run past its end; and that end, [count, 1]."""
     bins = unsqueeze(ops.iota(count), 1)
     start, end = div(mul(bins, size), count), div(add(mul(bins, size), size + count - 1), count)
     return add(start, ops.iota(sizes.ceil_div(size, count) + 1)), end

@@ -1,0 +1,8 @@
+"""Decompositions of our own, in plain torch, where PyTorch has none or has one that checks too little."""
+
+from . import layers, numbers, special
+from .registry import REWRITES
+
+FAMILIES = (layers, numbers, special)
+
+__all__ = ["FAMILIES", "REWRITES"]

@@ -1,0 +1,72 @@
+"""Converts small models, and holds them to eager PyTorch."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from edgeship.bundle import WEIGHTS
+from edgeship.convert import convert_module
+from edgeship.convert.dtypes import to_array
+from edgeship.graph.evaluate import evaluate
+from edgeship.tensors import load_tensors
+from torch.utils import _pytree as pytree
+
+RTOL = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-9}
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@dataclass
+class Converted:
+    summary: object
+    graph: object
+    weights: dict
+
+    @classmethod
+    def of(cls, conversion):
+        return cls(conversion.summary, conversion.graph(), load_tensors(conversion.path / WEIGHTS))
+
+    def run(self, *arrays):
+        names = [spec.name for spec in self.summary.signature.inputs]
+        return evaluate(self.graph, self.weights, dict(zip(names, arrays, strict=True)))
+
+
+def as_module(model):
+    return model if isinstance(model, torch.nn.Module) else Function(model)
+
+
+def convert(model, *args, kwargs=None, dynamic_shapes=None):
+    with tempfile.TemporaryDirectory() as folder:
+        return Converted.of(convert_module(as_module(model), args, kwargs, dynamic_shapes, Path(folder)))
+
+
+def assert_like_eager(run, model, *args):
+    with torch.no_grad():
+        wanted = [to_array(value) for value in pytree.tree_leaves(model(*(x.clone() for x in args)))]
+    got = run(*map(to_array, args))
+    for (name, actual), want in zip(got.items(), wanted, strict=True):
+        assert (actual.dtype, actual.shape) == (want.dtype, want.shape), name
+        if want.dtype.kind in "biu":
+            np.testing.assert_array_equal(actual, want, err_msg=name)
+        else:
+            rtol, actual, want = RTOL[want.dtype.name], actual.astype(float), want.astype(float)
+            scale = min(np.abs(want[np.isfinite(want)]).max(initial=0), 1)
+            np.testing.assert_allclose(actual, want, rtol, rtol * scale, err_msg=name)
+
+
+def check(model, *args):
+    assert_like_eager(convert(model, *args).run, model, *args)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
