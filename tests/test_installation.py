@@ -42,7 +42,7 @@ def wheel(source, tmp_path_factory):
 
 def test_the_wheel_holds_every_file_of_the_package(source, wheel):
     names = call("git", "ls-files", "pipeline", "targets", cwd=source).split()
-    wanted = {"edgeship/" + name.removeprefix("pipeline/") for name in names}
+    wanted = {"edgeship/" + name.removeprefix("pipeline/") for name in names if "/." not in name}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name} == wanted
 
 
