@@ -11,6 +11,8 @@ from tvm.tirx import compilation_pipeline
 from ..bundle import Program
 from ..graph import Graph
 from ..profiles import Profile
+from .cuda.kernels import write_device_object
+from .cuda.nvrtc import compile_cuda
 from .llvm_target import llvm_target
 from .machine import Machine
 from .passes import optimise
@@ -20,7 +22,7 @@ from .toolchain import zig
 
 def _lowering() -> tuple[Any, Any, Any]:
     """Our kernels are flat, vectorised and unrolled already: they lack only TVM's calling convention."""
-    passes = [tirx.transform.SplitHostDevice(), tirx.transform.MakePackedAPI()]
+    passes = [tirx.transform.MakePackedAPI()]
     finish_host, finish_device = (
         compilation_pipeline.finalize_host_passes,
         compilation_pipeline.finalize_device_passes_tirx,
@@ -31,19 +33,21 @@ def _lowering() -> tuple[Any, Any, Any]:
 compilation_pipeline.register_tir_pipeline("edgeship", _lowering)
 
 
-def build_executable(graph: Graph, profile: Profile) -> tuple[Any, Program]:
-    machine = Machine.of(profile, graph.axes)
-    module, parameters = build_module(optimise(graph, machine), machine)
-    executable = relax.build(module, llvm_target(profile), tir_pipeline="edgeship", system_lib=True)
-    return executable, Program(parameters=parameters, guards=tuple(guard.message for guard in graph.guards))
-
-
 def compile_graph(graph: Graph, profile: Profile, object_path: Path) -> Program:
-    executable, program = build_executable(graph, profile)
-
-    def merge(output: str, objects: list[str]) -> None:
-        zig("ld.lld", "--relocatable", "--strip-debug", "-o", output, *objects)
+    machine = Machine.of(profile, graph.axes)
+    module, parameters, cuda_kernels = build_module(optimise(graph, machine), machine)
+    # The host's code is the same kind for a GPU: the VM puts tensors on whichever device it is given.
+    executable = relax.build(module, llvm_target(profile), tir_pipeline="edgeship", system_lib=True)
 
     with tempfile.TemporaryDirectory() as workspace:
+        device_objects = []
+        if machine.gpu:
+            capability = machine.gpu.compute_capability
+            code = compile_cuda(cuda_kernels.source(capability), capability)
+            device_objects.append(write_device_object(code, profile, Path(workspace)))
+
+        def merge(output: str, objects: list[str]) -> None:
+            zig("ld.lld", "--relocatable", "--strip-debug", "-o", output, *objects, *device_objects)
+
         executable.export_library(str(object_path), fcompile=merge, workspace_dir=workspace)
-    return program
+    return Program(parameters=parameters, guards=tuple(guard.message for guard in graph.guards))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..graph.sizes import Size, bounds
-from ..profiles import Gpu, Profile
+from ..profiles import Gpu, Precision, Profile
 from ..signature import Axis
 from .tir.memory import bytes_of
 
@@ -21,6 +21,7 @@ class Machine:
     has_fma: bool
     l2_bytes: int
     gpu: Gpu | None
+    precision: Precision
     axes: tuple[Axis, ...]
 
     @classmethod
@@ -32,6 +33,7 @@ class Machine:
             has_fma=bool({"fma", "asimd"} & set(profile.features)),
             l2_bytes=profile.l2_cache_kib * 1024,
             gpu=profile.accelerator,
+            precision=profile.precision,
             axes=axes,
         )
 

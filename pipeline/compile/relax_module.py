@@ -9,6 +9,7 @@ from tvm import relax, tirx
 from ..bundle import Parameter
 from ..graph import Graph, Node
 from ..graph.sizes import product
+from .cuda.kernels import CudaKernels
 from .kernels import write_kernel
 from .kernels.group import Group, Kernel
 from .machine import Machine
@@ -17,23 +18,23 @@ from .passes.lift_weights import lift_weights
 from .storage import in_memory_order, lies_in, row_major
 from .tir.body import Body, Expr, sequence, writing
 from .tir.index import size_expr
-from .tir.memory import memory_of
+from .tir.memory import data_of, memory_at, pointer_to
 
 
-def build_module(graph: Graph, machine: Machine) -> tuple[Any, tuple[Parameter, ...]]:
+def build_module(graph: Graph, machine: Machine) -> tuple[Any, tuple[Parameter, ...], CudaKernels]:
     """The module holds `main`, and the functions that prepare its parameters."""
     main, sources = lift_weights(graph)
     builder = _ModuleBuilder(machine)
     parameters = tuple(builder.add_parameter(source) for source in sources)
     builder.add_function("main", main.inputs, fuse(main), list(main.outputs.values()))
-    return builder.blocks.get(), parameters
+    return builder.blocks.get(), parameters, builder.cuda
 
 
 class _ModuleBuilder:
     """Layers of one shape share their kernels, and the functions that prepare their weights."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.blocks = machine, relax.BlockBuilder()
+        self.machine, self.blocks, self.cuda = machine, relax.BlockBuilder(), CudaKernels()
         self._kernels: dict[str, Expr] = {}
         self._preparers: dict[str, str] = {}
 
@@ -69,8 +70,23 @@ class _ModuleBuilder:
         key = group.key()
         if key not in self._kernels:
             name = f"{(group.anchor or group.root).op}_{len(self._kernels)}"
-            self._kernels[key] = self.blocks.add_func(_prim_func(group, self.machine), name)
+            self._kernels[key] = self.blocks.add_func(self._prim_func(group, name), name)
         return self._kernels[key]
+
+    def _prim_func(self, group: Group, name: str) -> Any:
+        machine, nodes = self.machine, (*group.operands, group.root)
+        axes = {axis: tirx.Var("axis", "int64") for axis in _axes_of(group)}
+        # Tensors come as bare handles: the VM checks a function's arguments, and a kernel's follow from them.
+        tensors = [tirx.Var("tensor", "handle") for _ in nodes]
+        pointers = [pointer_to(node.dtype) for node in nodes] if machine.gpu else list(map(data_of, tensors))
+        body = Body(_index_dtype(group, machine), axes, on_gpu=machine.gpu is not None)
+        with writing(body):
+            memories = {
+                node: memory_at(pointer, node.dtype) for node, pointer in zip(nodes, pointers, strict=True)
+            }
+            write_kernel(Kernel(group, machine, memories))
+        statement = self.cuda.add(name, body, pointers, tensors) if machine.gpu else sequence(body.statements)
+        return tirx.PrimFunc([*axes.values(), *tensors], statement)
 
 
 def _stored_shape(node: Node, axes: Mapping[str, Expr]) -> list[Expr]:
@@ -94,15 +110,3 @@ def _index_dtype(group: Group, machine: Machine) -> str:
     """A GPU is much faster with 32 bits, which serve where no tensor can outgrow them."""
     largest = max(machine.most(product(node.shape)) for node in (*group.operands, *group.members))
     return "int32" if machine.architecture == "armv7" or (machine.gpu and largest < 2**30) else "int64"
-
-
-def _prim_func(group: Group, machine: Machine) -> Any:
-    axes = {name: tirx.Var("axis", "int64") for name in _axes_of(group)}
-    # Tensors come as bare handles. The VM checks a function's arguments, and a kernel's follow from those.
-    tensors = {node: tirx.Var("tensor", "handle") for node in (*group.operands, group.root)}
-    body = Body(_index_dtype(group, machine), axes, on_gpu=machine.gpu is not None)
-    with writing(body):
-        memories = {node: memory_of(tensor, node.dtype) for node, tensor in tensors.items()}
-        write_kernel(Kernel(group, machine, memories))
-    function = tirx.PrimFunc([*axes.values(), *tensors.values()], sequence(body.statements))
-    return function.with_attr("tirx.noalias", True)

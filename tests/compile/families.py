@@ -58,7 +58,7 @@ def convolutions(sheet, count=8):
     pick = sheet.random
     kinds = ["dense", "depthwise", "few channels", "pointwise", "grouped", "transposed", "wide", "multiplier"]
     for kind in (kinds * count)[:count]:
-        rank = 2 if kind == "wide" else pick.choice([1, 2, 2, 3])
+        rank = pick.choice([2, 3]) if kind == "wide" else pick.choice([1, 2, 2, 3])
         groups = {"depthwise": pick.choice([3, 17, 40]), "multiplier": 5, "grouped": 2}.get(kind, 1)
         groups = pick.choice([1, 2]) if kind == "transposed" else groups
         inputs = {"depthwise": 1, "multiplier": 1, "few channels": 3, "wide": 48}.get(
@@ -72,7 +72,7 @@ def convolutions(sheet, count=8):
         space = [
             (size - 1) * gap + pick.randint(1, 24 // rank) for size, gap in zip(taps, dilations, strict=True)
         ]
-        space = [size + 12 for size in space] if kind == "wide" else space
+        space = [*space[:-2], *(size + 12 for size in space[-2:])] if kind == "wide" else space
         node, x = sheet.tensor(sheet.maybe_dynamic(pick.randint(1, 2)), inputs * groups, *space)
         label = f"{kind} conv {list(x.shape)} {outputs=} {groups=} {taps=} {strides=} {dilations=} {padding=}"
         if kind == "transposed":

@@ -3,7 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import conv, depthwise, matmul, pointwise, reduce, rows, sequential
+from . import (
+    attention,
+    conv,
+    depthwise,
+    gpu_attention,
+    gpu_product,
+    matmul,
+    pointwise,
+    reduce,
+    rows,
+    sequential,
+    winograd,
+)
 from .group import Kernel
 
 
@@ -19,6 +31,12 @@ FAMILIES = {
     "packed_matmul": Family(matmul.packed_matmul, takes_epilogue=True, reads_memory=True),
     "packed_conv": Family(conv.packed_conv, takes_epilogue=True, reads_memory=True),
     "depthwise_conv": Family(depthwise.depthwise_conv, takes_epilogue=True, reads_memory=True),
+    "winograd_input": Family(winograd.winograd_input, takes_epilogue=False, reads_memory=True),
+    "winograd_output": Family(winograd.winograd_output, takes_epilogue=True, reads_memory=True),
+    "packed_attention": Family(attention.packed_attention, takes_epilogue=True, reads_memory=True),
+    "gpu_matmul": Family(gpu_product.gpu_matmul, takes_epilogue=True, reads_memory=True),
+    "gpu_conv": Family(gpu_product.gpu_conv, takes_epilogue=True, reads_memory=True),
+    "gpu_attention": Family(gpu_attention.gpu_attention, takes_epilogue=True, reads_memory=True),
     "reduce": Family(reduce.reduce, takes_epilogue=True, reads_memory=False),
     "normalize": Family(rows.normalize, takes_epilogue=True, reads_memory=True),
     "softmax": Family(rows.softmax, takes_epilogue=False, reads_memory=False),

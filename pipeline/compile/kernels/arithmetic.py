@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ..tir.body import current
-from ..tir.value import Value, at_least, at_most, call_c, intrinsic, literal, select
+from ..tir.value import Value, at_least, at_most, call_math, intrinsic, literal, select
 from .transcendental import APPROXIMATIONS
 
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "nearbyint"}
@@ -22,7 +22,7 @@ def apply(op: str, *operands: Value) -> Value:
         return intrinsic(_INTRINSICS[op], *operands)
     if op in APPROXIMATIONS and dtype == "float32" and not current().on_gpu:
         return APPROXIMATIONS[op](*operands)
-    return _from_c_library(op, *operands)
+    return call_math(op, *operands)
 
 
 def identity(combine: str, dtype: str) -> Value:
@@ -39,10 +39,6 @@ def identity(combine: str, dtype: str) -> Value:
 
 def every(conditions: Sequence[Value]) -> Value:
     return reduce(operator.and_, conditions)
-
-
-def _from_c_library(name: str, *operands: Value) -> Value:
-    return call_c(f"{name}f" if operands[0].dtype == "float32" else name, *operands)
 
 
 def _wrapping(operation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -83,7 +79,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _remainder(a: Value, b: Value) -> Value:
-    return _from_c_library("fmod", a, b) if a.is_float else a % select(_traps(b), 1, b)
+    return call_math("fmod", a, b) if a.is_float else a % select(_traps(b), 1, b)
 
 
 def _extreme(

@@ -1,10 +1,11 @@
 """The loops that convolution and matmul share: tiles of results in registers, against packed weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 
 from ...graph.sizes import Shape, Size, ceil_div, product
+from ..machine import Machine
 from ..tir.control import loop, when
 from ..tir.index import Index, size_value, unflatten
 from ..tir.memory import Memory, Variable, bytes_of, scratch
@@ -20,26 +21,47 @@ _MOST_UNROLLED_COST = 12
 
 
 class Sums:
-    """A tile's running sums."""
+    """A tile's running sums, against the panel of weights that starts at `panel`."""
 
     def __init__(
-        self, tile: Tile, vectors: int, weights: Memory, panel: Index, ahead: Callable[[Index], None]
+        self,
+        tile: Tile,
+        vectors: int,
+        weights: Memory,
+        panel: Index,
+        ahead: Callable[[Index], None] | None = None,
     ) -> None:
         self._tile, self._weights, self._panel, self._ahead = tile, weights, panel, ahead
         zero = literal(0, weights.dtype)
-        self.totals = [[Variable(zero, tile.lanes) for _ in range(vectors)] for _ in range(tile.rows)]
+        self._totals = [[Variable(zero, tile.lanes) for _ in range(vectors)] for _ in range(tile.rows)]
 
     def add(self, step: Index, row_value: Callable[[int], Value]) -> None:
         """Add each row's value times the weights of this step along the depth."""
-        tile, start = self._tile, self._panel + step * self._tile.columns
-        weights = [
-            self._weights[(start + n * tile.lanes).widened(tile.lanes)] for n in range(len(self.totals[0]))
-        ]
-        self._ahead(step)
-        for row, totals in enumerate(self.totals):
+        lanes, start = self._tile.lanes, self._panel + step * self._tile.columns
+        weights = [self._weights[(start + n * lanes).widened(lanes)] for n in range(len(self._totals[0]))]
+        if self._ahead:
+            self._ahead(step)
+        for row, totals in enumerate(self._totals):
             value = row_value(row)
             for total, weight in zip(totals, weights, strict=True):
                 total.set(add_product(total.get(), value, weight))
+
+    def results(self, width: int) -> Iterator[tuple[int, int, Value]]:
+        """Each vector of the first columns, with its row and column."""
+        for row, totals in enumerate(self._totals):
+            for column, total in zip(range(0, width, self._tile.lanes), totals, strict=False):
+                yield row, column, total.get().part(0, min(self._tile.lanes, width - column))
+
+    def store(self, memory: Memory, start: Index, stride: int) -> None:
+        for row, column, total in self.results(self._tile.columns):
+            memory[(start + row * stride + column).widened(total.lanes)] = total
+
+
+def tile_rows(machine: Machine, row_tile: Index, height: int, rows: Size) -> Callable[[Index], Index]:
+    """Which row each of a tile's is. The last tile repeats some, and so needs no code of its own."""
+    if machine.least(rows) < height:
+        return lambda row: (row_tile * height + row).at_most(rows - 1)
+    return block_start(row_tile, height, rows).__add__
 
 
 def add_product(total: Value, a: Value, b: Value) -> Value:
@@ -106,13 +128,7 @@ def _write_tile(
             share = turn.at_most(ceil(tile.columns / line) - 1)
             weights.prefetch(start + depth * tile.columns + (share * depth + step) * min(line, tile.columns))
 
-    def row_at(row: Index) -> Index:
-        if machine.least(job.rows) >= tile.rows:
-            return first_row + row
-        return (first_row + row).at_most(job.rows - 1)
-
-    overlaps = machine.least(job.rows) >= tile.rows
-    first_row = block_start(row_tile, tile.rows, job.rows) if overlaps else row_tile * tile.rows
+    row_at = tile_rows(machine, row_tile, tile.rows, job.rows)
     sums = Sums(tile, ceil(width / tile.lanes), weights, start, fetch_ahead)
     job.add_up(sums, batch, [row_at(Index.of(row)) for row in range(tile.rows)])
     _write_results(kernel, job, sums, batch, row_at, panel * tile.columns, width)
@@ -124,19 +140,13 @@ def _write_results(
 ) -> None:  # fmt: skip
     tile: Tile = kernel.node.attrs["tile"]
     if isinstance(job.columns, int) and kernel.cost <= _MOST_UNROLLED_COST:
-        for row, totals in enumerate(sums.totals):
-            for start, total in zip(range(0, width, tile.lanes), totals, strict=True):
-                lanes = min(tile.lanes, width - start)
-                indices = job.result_indices(
-                    batch, row_at(Index.of(row)), (first_column + start).widened(lanes)
-                )
-                kernel.write(indices, total.get().part(0, lanes))
+        for row, start, total in sums.results(width):
+            columns = (first_column + start).widened(total.lanes)
+            kernel.write(job.result_indices(batch, row_at(Index.of(row)), columns), total)
         return
 
     results = scratch(tile.rows * tile.columns, kernel.node.dtype)
-    for row, totals in enumerate(sums.totals):
-        for vector, total in enumerate(totals):
-            results[Index.of(row * tile.columns + vector * tile.lanes).widened(tile.lanes)] = total.get()
+    sums.store(results, Index(), tile.columns)
     with loop(tile.rows) as row_index:
 
         def write(column: Index) -> None:

@@ -2,18 +2,20 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from ...graph.sizes import Size, is_static, product
 from ..machine import Machine
 from ..storage import long_axes, order_of
-from ..tir.control import loops
-from ..tir.index import Index
+from ..tir.control import loops, when
+from ..tir.gpu import WARP, fold_warp, lane_index
+from ..tir.index import Index, unflatten
 from ..tir.memory import Variable
 from ..tir.value import Value, fold_lanes
 from . import arithmetic
-from .group import Indices, Kernel, with_index
-from .sweeps import each_element, each_vector_once, fitting_lanes
+from .group import Indices, Kernel
+from .sweeps import each_along_row, each_element, fitting_lanes
 
 # Independent sums that hide the latency of an addition.
 _VECTORS = 4
@@ -32,7 +34,7 @@ def reduce_row(
 ) -> Value:
     """Combine the elements along an axis that lies side by side in memory. Each is asked for once."""
     lanes = fitting_lanes(machine, length, machine.lanes(dtype))
-    wider = lanes * _VECTORS
+    wider = lanes if machine.gpu else lanes * _VECTORS
     if isinstance(length, int) and length % wider == 0:
         lanes = wider
     wide = accumulator_dtype(machine, combine, dtype, length // lanes if isinstance(length, int) else length)
@@ -43,8 +45,8 @@ def reduce_row(
         total = totals[index.lanes]
         total.set(operation(total.get(), element(index).to(wide)))
 
-    each_vector_once(length, lanes, visit)
-    total = fold_lanes(totals[lanes].get(), operation)
+    each_along_row(machine, length, lanes, visit)
+    total = (fold_warp if machine.gpu else fold_lanes)(totals[lanes].get(), operation)
     return (total if lanes == 1 else operation(total, totals[1].get())).to(dtype)
 
 
@@ -53,34 +55,50 @@ def reduce(kernel: Kernel) -> None:
     source, combine = node.inputs[0], node.attrs["combine"]
     axes = [axis for axis in order_of(source) if axis in node.attrs["axes"]]
     work = product([kernel.cost, *(source.shape[axis] for axis in axes)])
-    row_axis = axes.pop() if axes[-1] == long_axes(source)[-1] else None
-    lengths = tuple(source.shape[axis] for axis in axes)
+    split = _where_rows_start(kernel, axes)
+    axes, row_axes = axes[:split], axes[split:]
+    lengths, row_shape = (tuple(source.shape[axis] for axis in part) for part in (axes, row_axes))
     wide = accumulator_dtype(machine, combine, node.dtype, product(lengths))
 
     def element(indices: Indices) -> Value:
-        if row_axis is None:
-            return kernel.read(source, indices)
-
         def along_row(index: Index) -> Value:
-            return kernel.read(source, with_index(indices, row_axis, index))
+            return kernel.read(source, _placed(indices, row_axes, unflatten(index, row_shape)))
 
-        return reduce_row(machine, combine, node.dtype, source.shape[row_axis], along_row)
+        if not row_axes:
+            return kernel.read(source, indices)
+        return reduce_row(machine, combine, node.dtype, product(row_shape), along_row)
 
     def visit(indices: Indices) -> None:
         total = Variable(arithmetic.identity(combine, wide), max(index.lanes for index in indices))
 
         def add(position: Indices) -> None:
-            inner = dict(zip(axes, position, strict=True))
-            value = element([inner.get(axis, index) for axis, index in enumerate(indices)])
+            value = element(_placed(indices, axes, position))
             total.set(arithmetic.apply(combine, total.get(), value.to(wide)))
 
-        if row_axis is None and is_static(lengths) and product(lengths) <= _MOST_UNROLLED:
+        if not row_axes and is_static(lengths) and product(lengths) <= _MOST_UNROLLED:
             for position in itertools.product(*map(range, lengths)):
                 add([Index.of(index) for index in position])
         else:
             with loops(lengths) as counters:
                 add(counters)
-        kernel.write(indices, total.get().to(node.dtype))
+        # A warp's threads all hold the result, and one of them stores it.
+        with when(lane_index().value().equals(0)) if machine.gpu and row_axes else nullcontext():
+            kernel.write(indices, total.get().to(node.dtype))
 
-    lanes = machine.lanes(node.dtype) * _VECTORS if row_axis is None and not machine.gpu else 1
-    each_element(machine, node.shape, order_of(node), visit, lanes=lanes, work=work)
+    lanes = 1 if row_axes or machine.gpu else machine.lanes(node.dtype) * _VECTORS
+    each_element(machine, node.shape, order_of(node), visit, lanes=lanes, work=work, by_warp=bool(row_axes))
+
+
+def _where_rows_start(kernel: Kernel, axes: list[int]) -> int:
+    """The reduced axes from here on are spread over a vector's lanes, or a warp's threads."""
+    source = kernel.node.inputs[0]
+    is_innermost = axes[-1] == long_axes(source)[-1]
+    if not kernel.machine.gpu:
+        return len(axes) - is_innermost
+    terms = kernel.machine.typical(product(source.shape[axis] for axis in axes))
+    return 0 if terms >= (WARP if is_innermost else 4 * WARP) else len(axes)
+
+
+def _placed(indices: Indices, axes: list[int], position: Indices) -> list[Index]:
+    inner = dict(zip(axes, position, strict=True))
+    return [inner.get(axis, index) for axis, index in enumerate(indices)]

@@ -9,7 +9,7 @@ from ..tir.value import Value
 from . import arithmetic
 from .group import Indices, Kernel, offset_of, with_index
 from .reduce import reduce_row
-from .sweeps import each_element, each_vector_once
+from .sweeps import each_along_row, each_element
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Row:
 
     def each(self, visit: Callable[[Index], None]) -> None:
         node = self.kernel.node
-        each_vector_once(node.shape[self.axis], self.kernel.machine.lanes(node.dtype), visit)
+        machine = self.kernel.machine
+        each_along_row(machine, node.shape[self.axis], machine.lanes(node.dtype), visit)
 
 
 def _each_row(kernel: Kernel, visit: Callable[[Row], None]) -> None:
@@ -39,7 +40,12 @@ def _each_row(kernel: Kernel, visit: Callable[[Row], None]) -> None:
     starts = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
     work = node.shape[axis] * (kernel.cost + 8)
     each_element(
-        kernel.machine, starts, order_of(node), lambda start: visit(Row(kernel, start, axis)), work=work
+        kernel.machine,
+        starts,
+        order_of(node),
+        lambda start: visit(Row(kernel, start, axis)),
+        work=work,
+        by_warp=True,
     )
 
 

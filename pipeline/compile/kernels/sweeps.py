@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from ...graph.sizes import Shape, Size, ceil_div, floor_div, product
 from ..machine import Machine
-from ..tir.control import loop
-from ..tir.gpu import one_thread_each
-from ..tir.index import Index, unflatten
+from ..tir.control import loop, when
+from ..tir.gpu import WARP, lane_index, one_thread_each, one_warp_each
+from ..tir.index import Index, size_value, unflatten
 
 # Waking the other cores costs about as much as this many simple operations.
 _WORTH_THREADS = 32768
@@ -55,6 +55,20 @@ def each_vector_once(
             visit(index + whole * lanes)
 
 
+def each_along_row(machine: Machine, length: Size, lanes: int, visit: Callable[[Index], None]) -> None:
+    """Visit each index once: in vectors or, on a GPU, shared out among the threads of the row's warp."""
+    if not machine.gpu:
+        each_vector_once(length, lanes, visit)
+        return
+    lane, whole = lane_index(), floor_div(length, WARP)
+    if whole != 0:
+        with loop(whole) as turn:
+            visit(turn * WARP + lane)
+    if length != whole * WARP:
+        with when(lane.value() < size_value(length - whole * WARP)):
+            visit(lane + whole * WARP)
+
+
 def each_element(
     machine: Machine,
     shape: Shape,
@@ -63,6 +77,7 @@ def each_element(
     *,
     lanes: int = 1,
     work: Size = 1,
+    by_warp: bool = False,
 ) -> None:
     """Visit the elements of a shape, in vectors along the last axis of the order. `work` is for each."""
     axes = [axis for axis in order if shape[axis] != 1]
@@ -70,7 +85,8 @@ def each_element(
     outer_shape = tuple(shape[axis] for axis in axes)
     count = product(outer_shape)
     parallel = is_worth_threads(machine, product((*shape, work)))
-    with one_thread_each(count) if machine.gpu else loop(count, parallel=parallel) as flat:
+    on_gpu = one_warp_each if by_warp else one_thread_each
+    with on_gpu(count) if machine.gpu else loop(count, parallel=parallel) as flat:
         outer = dict(zip(axes, unflatten(flat, outer_shape), strict=True))
 
         def at(index: Index) -> None:

@@ -26,6 +26,11 @@ class Tile:
         return self.vectors * self.lanes
 
 
+def most_vectors(machine: Machine, rows: int) -> int:
+    # One register holds each vector of weights, one the input, and without FMA one the product.
+    return (machine.registers - 1 - (not machine.has_fma)) // (rows + 1)
+
+
 def choose_tile(
     machine: Machine, dtype: str, rows: Size, columns: Size, depth: Size, *, scattered_rows: bool = False
 ) -> Tile:
@@ -36,10 +41,6 @@ def choose_tile(
         _SCATTERED_ROWS[machine.architecture] if scattered_rows else _MOST_ROWS, max(row_count, 1)
     )
     vector_count = ceil(column_count / lanes)
-
-    def fits(tile: Tile) -> bool:
-        # One register holds each vector of weights, one the input, and without FMA one the product.
-        return (tile.rows + 1) * tile.vectors + 1 + (not machine.has_fma) <= machine.registers
 
     def step(tile_rows: int, vectors: int) -> float:
         loads = tile_rows + vectors
@@ -53,4 +54,4 @@ def choose_tile(
         return ceil(row_count / tile.rows) * across * (1 + leaves_cache / tile.rows)
 
     tiles = (Tile(r, v, lanes) for r in range(1, most_rows + 1) for v in range(1, min(vector_count, 8) + 1))
-    return min(filter(fits, tiles), key=cost)
+    return min((tile for tile in tiles if tile.vectors <= most_vectors(machine, tile.rows)), key=cost)

@@ -7,16 +7,17 @@ from ...graph.ir import in_order
 from ..machine import Machine
 from ..storage import ARGUMENTS, compact, copy, long_axes, row_major
 from . import expand_composites as expand
+from . import pack_weights, tile_for_gpu
 from .lay_out import Layouts
-from .pack_weights import pack_conv, pack_matmul
+from .use_winograd import choose_winograd_sizes, winograd_conv
 
 
 def choose_kernels(graph: Graph, machine: Machine) -> Graph:
-    layouts = Layouts()
+    layouts, winograd_sizes = Layouts(), choose_winograd_sizes(graph, machine)
 
-    def settle(node: Node) -> Node:
+    def settle(node: Node, winograd_size: int | None = None) -> Node:
         """Lower a node whose inputs are settled. What takes its place may need lowering in its turn."""
-        lowered = _lower(node, machine)
+        lowered = winograd_conv(node, machine, winograd_size) if winograd_size else _lower(node, machine)
         if lowered is node:
             return layouts.lay_out(node)
         settled: dict[Node, Node] = {}
@@ -27,24 +28,25 @@ def choose_kernels(graph: Graph, machine: Machine) -> Graph:
     def as_result(node: Node) -> Node:
         return layouts.lay_out(copy(node) if node.op in ARGUMENTS else compact(node, row_major(node.rank)))
 
-    graph = graph.rewrite(lambda node, _: settle(node))
+    graph = graph.rewrite(lambda node, original: settle(node, winograd_sizes.get(original)))
     return replace(graph, outputs={name: as_result(node) for name, node in graph.outputs.items()})
 
 
 def _lower(node: Node, machine: Machine) -> Node:
+    kernels = tile_for_gpu if machine.gpu else pack_weights
     match node.op:
         case "matmul" | "conv" | "conv_transpose" | "attention" if any(0 in x.shape for x in node.inputs):
             return ops.expand(ops.constant(0, node.dtype), node.shape)
         case "matmul" if node.shape[-1] == 1:
             return expand.matrix_times_vector(node)
         case "matmul":
-            return pack_matmul(node, machine)
+            return kernels.matmul(node, machine)
         case "conv":
-            return pack_conv(node, machine)
+            return kernels.conv(node, machine)
         case "conv_transpose":
             return expand.conv_transpose(node)
         case "attention":
-            return expand.attention(node)
+            return kernels.attention(node, machine)
         case "dilate" if (source := compact(node.inputs[0], row_major(node.rank))) is not node.inputs[0]:
             return replace(node, inputs=(source, node.inputs[1]))
         case "softmax" if not _are_rows(node.inputs[0], {node.attrs["axis"]}):

@@ -9,9 +9,17 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from tvm import tirx
 
+from ...graph.sizes import Size
+
 Expr: TypeAlias = Any
 Stmt: TypeAlias = Any
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Launch:
+    blocks: Size
+    statement: Stmt
 
 
 @dataclass
@@ -20,6 +28,7 @@ class Body:
     axes: dict[str, Expr]  # the int64 variable of each dynamic axis
     on_gpu: bool
     statements: list[Stmt] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
     known: ChainMap[Hashable, Any] = field(default_factory=ChainMap)
 
 

@@ -1,36 +1,72 @@
-"""Launching GPU threads, and what they do together."""
+"""Launching GPU threads, and what they do together. The functions that it calls are in cuda/prelude.cu."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
 
 from ...graph.sizes import Size, ceil_div
-from .body import current, nested
+from .body import Launch, Stmt, current, emit, nested
 from .control import when
 from .index import Index, size_value
-from .value import Value
+from .memory import Memory
+from .value import Value, bind, call_c, literal
 
-_THREADS = 256
-
-
-@contextmanager
-def _threads_along(tag: str, count: Size) -> Iterator[Index]:
-    extent = size_value(count).to("int32")
-    axis = tirx.IterVar((0, extent.expr), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
-    with nested(lambda body: tirx.AttrStmt(axis, "thread_extent", extent.expr, body)):
-        yield Index.of(Value(axis.var, "int32").to(current().index_dtype))
+THREADS = 256  # in every block
+WARP = 32
 
 
 @contextmanager
-def launch(blocks: Size, threads: int) -> Iterator[tuple[Index, Index]]:
-    with _threads_along("blockIdx.x", blocks) as block, _threads_along("threadIdx.x", threads) as thread:
-        yield block, thread
+def launch(blocks: Size) -> Iterator[tuple[Index, Index]]:
+    """What is written inside becomes a CUDA kernel. It gets its block's index, and its thread's."""
+    body = current()
+
+    def keep(statement: Stmt) -> Stmt:
+        body.launches.append(Launch(blocks, statement))
+        return tirx.Evaluate(0)
+
+    with nested(keep):
+        block, thread = (
+            bind(tirx.call_pure_extern("int32", name), "int32") for name in ("block_index", "thread_index")
+        )
+        yield Index.of(block), Index.of(thread)
 
 
 @contextmanager
 def one_thread_each(count: Size) -> Iterator[Index]:
-    with launch(ceil_div(count, _THREADS), _THREADS) as (block, thread):
-        index = block * _THREADS + thread
+    with launch(ceil_div(count, THREADS)) as (block, thread):
+        index = block * THREADS + thread
         with when(index.value() < size_value(count)):
             yield index
+
+
+@contextmanager
+def one_warp_each(count: Size) -> Iterator[Index]:
+    with launch(ceil_div(count, THREADS // WARP)) as (block, thread):
+        index = block * (THREADS // WARP) + divmod(thread, WARP)[0]
+        with when(index.value() < size_value(count)):
+            yield index
+
+
+def lane_index() -> Index:
+    return Index.of(bind(tirx.call_pure_extern("int32", "lane_index"), "int32"))
+
+
+def sync_block() -> None:
+    emit(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+
+
+def fold_warp(value: Value, operation: Callable[[Value, Value], Value]) -> Value:
+    """Combine the values of a warp's threads. Each of them gets the result."""
+    for distance in (16, 8, 4, 2, 1):
+        value = operation(value, call_c("from_other_lane", value, literal(distance, "int32")))
+    return value
+
+
+def add_tensor_core_product(
+    precision: str, sums: Memory, left: Sequence[Value], right: Sequence[Value]
+) -> None:
+    operands = (value.expr for value in (*left, *right))
+    emit(
+        tirx.Evaluate(tirx.call_extern("void", f"add_product_{precision}", sums.pointer(Index()), *operands))
+    )

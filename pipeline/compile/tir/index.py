@@ -8,7 +8,7 @@ from typing import TypeAlias
 import sympy
 from tvm import tirx
 
-from ...graph.sizes import FloorDiv, Shape, Size, normal
+from ...graph.sizes import FloorDiv, Shape, Size, floor_div, normal
 from .body import Expr, current, once
 from .value import Value, at_least, at_most, bind, combine, literal
 
@@ -123,6 +123,10 @@ class Index:
     def expr(self) -> Expr:
         """A ramp where the lanes are evenly spaced: TVM loads a ramp of stride 1 as one vector."""
         total, step = None, 0
+        if current().on_gpu and (whole := self._in_whole_vectors()) is not None:
+            # TVM loads a GPU's vector at once only where it can see that it is aligned.
+            lanes = size_value(self.lanes).expr
+            return tirx.Ramp(tirx.Mul(whole.value().expr, lanes), size_value(1).expr, self.lanes)
         for term, factor in self.terms.items():
             if isinstance(term, Lanes):
                 step = factor
@@ -135,6 +139,16 @@ class Index:
         base = total if total.lanes == 1 else size_value(0)
         ramp = tirx.Ramp(base.expr, size_value(step).expr, self.lanes)
         return ramp if total.lanes == 1 else tirx.Add(total.expr, ramp)
+
+    def _in_whole_vectors(self) -> "Index | None":
+        """Which vector this is, if it is one of adjacent lanes that starts at a multiple of its width."""
+        terms, lanes = dict(self.terms), self.lanes
+        if terms.pop(Lanes(lanes), None) != 1 or any(
+            size % lanes != 0 for size in (self.offset, *terms.values())
+        ):
+            return None
+        quotients = {term: floor_div(factor, lanes) for term, factor in terms.items()}
+        return Index(quotients, floor_div(self.offset, lanes))
 
 
 def _divide(dividend: Value, divisor: Size) -> Value:

@@ -8,7 +8,7 @@ from tvm.ir import PointerType, PrimType
 
 from .body import Expr, current, emit
 from .index import Index
-from .value import Value, allocate, bind
+from .value import Value, allocate, bind, vector_type
 
 # Halves travel as their bits, and a bool in memory is a byte.
 _HELD_AS = {"float16": "uint16", "bfloat16": "uint16"}
@@ -35,8 +35,7 @@ class Memory:
 
     def __getitem__(self, index: Index | int) -> Value:
         index = Index.of(index)
-        value = bind(tirx.BufferLoad(self.buffer, [index.expr()]), stored_as(self.dtype), index.lanes)
-        return ~value.equals(0) if self.dtype == "bool" else value
+        return _loaded(tirx.BufferLoad(self.buffer, [index.expr()]), self.dtype, index.lanes)
 
     def __setitem__(self, index: Index | int, value: Value) -> None:
         index = Index.of(index)
@@ -58,13 +57,21 @@ class Memory:
 def memory_at(pointer: Expr, dtype: str) -> Memory:
     stored = stored_as(dtype)
     buffer = tirx.decl_buffer([_UNBOUNDED], stored, "at", data_alignment=bytes_of(dtype), layout=None)
-    emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(PointerType(PrimType(stored), "global"), pointer)))
+    emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(_pointer_type(dtype), pointer)))
     return Memory(buffer, dtype)
 
 
-def memory_of(tensor: Expr, dtype: str) -> Memory:
-    """The data of a DLTensor."""
-    return memory_at(tirx.tvm_struct_get(tensor, 0, _DLTENSOR_DATA, "handle"), dtype)
+def data_of(tensor: Expr) -> Expr:
+    """Where a DLTensor's elements are."""
+    return tirx.tvm_struct_get(tensor, 0, _DLTENSOR_DATA, "handle")
+
+
+def pointer_to(dtype: str) -> Expr:
+    return tirx.Var("data", _pointer_type(dtype))
+
+
+def _pointer_type(dtype: str) -> Expr:
+    return PointerType(PrimType(stored_as(dtype)), "global")
 
 
 def either(condition: Value, first: Memory, start: Index, second: Memory) -> Memory:
@@ -83,16 +90,21 @@ class Variable:
     """A value that changes from one pass of a loop to the next."""
 
     def __init__(self, initial: Value, lanes: int = 1) -> None:
-        self._memory = scratch(max(lanes, initial.lanes), initial.dtype)
-        self._whole = Index().widened(max(lanes, initial.lanes))
+        self._dtype, self._lanes = initial.dtype, max(lanes, initial.lanes)
+        self._slot = allocate(1, vector_type(stored_as(self._dtype), self._lanes))
         self.set(initial)
 
     def get(self) -> Value:
-        return self._memory[self._whole]
+        return _loaded(tirx.BufferLoad(self._slot, [0]), self._dtype, self._lanes)
 
     def set(self, value: Value) -> None:
-        self._memory[self._whole] = value
+        emit(tirx.BufferStore(self._slot, value.to(stored_as(self._dtype)).stretched(self._lanes), [0]))
 
     def as_expr(self) -> Expr:
         """The variable as a truth value that is read afresh at each use."""
-        return tirx.Cast("bool", tirx.BufferLoad(self._memory.buffer, [self._whole.expr()]))
+        return tirx.Cast("bool", tirx.BufferLoad(self._slot, [0]))
+
+
+def _loaded(load: Expr, dtype: str, lanes: int) -> Value:
+    value = bind(load, stored_as(dtype), lanes)
+    return ~value.equals(0) if dtype == "bool" else value

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from tvm import tirx
 
-from .body import Expr, emit
+from .body import Expr, current, emit
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number"
@@ -135,6 +135,9 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
+    """A function of floats that the processor has an instruction for, by its name in C."""
+    if current().on_gpu:
+        return call_math(name, *_values(operands))
     return combine(lambda *exprs: tirx.call_intrin(exprs[0].ty, f"tirx.{name}", *exprs), *operands)
 
 
@@ -167,6 +170,10 @@ def call_c(name: str, *operands: Value) -> Value:
         arguments = [operand.part(lane).expr for operand in operands]
         results.append(bind(tirx.call_pure_extern(dtype, name, *arguments), dtype))
     return vector(results)
+
+
+def call_math(name: str, *operands: Value) -> Value:
+    return call_c(f"{name}f" if operands[0].dtype == "float32" else name, *operands)
 
 
 def fold_lanes(value: Value, operation: Callable[[Value, Value], Value]) -> Value:

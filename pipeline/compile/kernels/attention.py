@@ -1,0 +1,112 @@
+"""Attention on a CPU: a tile of queries goes all the way to its results, so its scores stay in the cache."""
+
+import math
+from collections.abc import Callable
+from math import ceil
+
+from ...graph import Node
+from ...graph.sizes import ceil_div, product
+from ..tir.control import loop
+from ..tir.index import Index, unflatten
+from ..tir.memory import Memory, scratch
+from ..tir.value import Value, multiply_add, select
+from . import arithmetic
+from .group import Indices, Kernel, broadcast
+from .product import Sums, tile_rows
+from .reduce import reduce_row
+from .sweeps import is_worth_threads
+from .tiles import Tile
+
+
+def score(kernel: Kernel, dot: Value, indices: Indices) -> Value:
+    """A query's product with a key, scaled, and with its bias."""
+    node = kernel.node
+    if len(node.inputs) == 3:
+        return dot * node.attrs["scale"]
+    return multiply_add(
+        dot, node.attrs["scale"], kernel.read(node.inputs[3], broadcast(indices, node.inputs[3].shape))
+    )
+
+
+def finite_peak(highest: Value) -> Value:
+    """What to subtract before `exp`. A row that is all masked then sums to 0, not to NaN."""
+    return select(highest.equals(-math.inf), 0, highest)
+
+
+def share_of(total: Value) -> Value:
+    return select(total.equals(0), 0, 1.0 / total)
+
+
+def packed_attention(kernel: Kernel) -> None:
+    """The inputs are the queries, the transposed keys and the values in panels, and perhaps a bias."""
+    node, machine = kernel.node, kernel.machine
+    query, keys, values = node.inputs[:3]
+    key_tile, value_tile = node.attrs["tiles"]
+    *heads, queries, width = node.shape
+    length = values.shape[-2]
+    # An odd number of vectors, so that the rows do not compete for the same lines of the cache.
+    stride = ceil(machine.most(length) / key_tile.columns) * key_tile.columns + key_tile.lanes
+    tasks = (*heads, ceil_div(queries, key_tile.rows))
+
+    with loop(product(tasks), parallel=is_worth_threads(machine, product((*node.shape, length)))) as task:
+        *head, row_tile = unflatten(task, tasks)
+        row_at = tile_rows(machine, row_tile, key_tile.rows, queries)
+        scores, shares = scratch(key_tile.rows * stride, node.dtype), scratch(key_tile.rows, node.dtype)
+
+        with loop(keys.shape[-3]) as panel:
+
+            def query_value(row: int, step: Index) -> Value:
+                return kernel.read(query, [*head, row_at(Index.of(row)), step])
+
+            sums = _product(kernel, keys, head, panel, key_tile, key_tile.vectors, query_value)
+            sums.store(scores, panel * key_tile.columns, stride)
+
+        with loop(key_tile.rows) as row:
+            shares[row] = _exponentiate(kernel, scores, row * stride, [*head, row_at(row)])
+
+        def write_panels(count: int, first: int, columns: int) -> None:
+            with loop(count) as panel:
+                vectors = ceil(columns / value_tile.lanes)
+                sums = _product(
+                    kernel,
+                    values,
+                    head,
+                    panel + first,
+                    value_tile,
+                    vectors,
+                    lambda row, step: scores[step + row * stride],
+                )
+                for row, column, total in sums.results(columns):
+                    at = ((panel + first) * value_tile.columns + column).widened(total.lanes)
+                    kernel.write([*head, row_at(Index.of(row)), at], total * shares[row])
+
+        whole, spare = divmod(width, value_tile.columns)
+        if whole:
+            write_panels(whole, 0, value_tile.columns)
+        if spare:
+            write_panels(1, whole, spare)
+
+
+def _product(
+    kernel: Kernel, packed: Node, head: Indices, panel: Index, tile: Tile, vectors: int,
+    row_value: Callable[[int, Index], Value],
+) -> Sums:  # fmt: skip
+    sums = Sums(tile, vectors, *kernel.address(packed, [*head, panel, Index(), Index()]))
+    with loop(packed.shape[-2]) as step:
+        sums.add(step, lambda row: row_value(row, step))
+    return sums
+
+
+def _exponentiate(kernel: Kernel, scores: Memory, start: Index, query: Indices) -> Value:
+    """Turn a row of products into softmax's numerators, and give the factor that completes it."""
+    node, length = kernel.node, kernel.node.inputs[2].shape[-2]
+
+    def keep(key: Index, value: Value) -> Value:
+        scores[start + key] = value
+        return value
+
+    def over_row(combine: str, element: Callable[[Index], Value]) -> Value:
+        return reduce_row(kernel.machine, combine, node.dtype, length, lambda key: keep(key, element(key)))
+
+    peak = finite_peak(over_row("max", lambda key: score(kernel, scores[start + key], [*query, key])))
+    return share_of(over_row("add", lambda key: arithmetic.apply("exp", scores[start + key] - peak)))

@@ -1,0 +1,110 @@
+"""Trade memory for multiplications in the 3×3 convolutions where that is worth it."""
+
+from functools import reduce
+
+from ...graph import Graph, Node, ops
+from ...graph.sizes import ceil_div, is_static, product
+from ...tensors import Array
+from ..kernels.tiles import choose_tile
+from ..kernels.winograd import TILE_SIZES, matrices
+from ..machine import Machine
+from ..storage import channels_last, compact, row_major
+from ..tir.memory import bytes_of
+from .constants import Constants
+from .pack_weights import panels
+
+# The transformed weights may add as much as all the weights hold, and this.
+_SPARE_BYTES = 24 << 20
+# In the time of a vector multiply-add: taking a vector of weights from memory, and transforming one of data.
+_FETCH_COST = 6
+_TRANSFORM_COST = 8
+
+
+def choose_winograd_sizes(graph: Graph, machine: Machine) -> dict[Node, int]:
+    """The convolutions to transform and their tile sizes: first those that gain most for each byte."""
+    nodes = graph.nodes()
+    constants = Constants(nodes)
+    budget = _SPARE_BYTES + sum(product(n.shape) * bytes_of(n.dtype) for n in nodes if n.op == "weight")
+    options = []
+    for node in nodes:
+        if _is_eligible(node, machine) and node.inputs[1] in constants:
+            for size in TILE_SIZES:
+                gain = 0.85 * _cost(node, machine, None) - _cost(node, machine, size)
+                options.append((gain, _growth(node, size), node, size))
+
+    chosen: dict[Node, tuple[float, int, int]] = {}
+    for gain, growth, node, size in sorted(options, key=lambda option: -option[0] / option[1]):
+        gain_so_far, growth_so_far, _ = chosen.get(node, (0, 0, 0))
+        if gain > gain_so_far and growth - growth_so_far <= budget:
+            budget -= growth - growth_so_far
+            chosen[node] = gain, growth, size
+    return {node: size for node, (_, _, size) in chosen.items()}
+
+
+def _is_eligible(node: Node, machine: Machine) -> bool:
+    if node.op != "conv" or machine.gpu or node.dtype != "float32" or node.rank not in (4, 5):
+        return False
+    attrs, kernel = node.attrs, node.inputs[1]
+    is_plain = attrs["groups"] == 1 and set(attrs["strides"][-2:] + attrs["dilations"]) == {1}
+    is_wide = min(kernel.shape[:2]) >= machine.lanes(node.dtype) and 0 not in node.shape
+    return is_plain and is_wide and kernel.shape[-2:] == (3, 3) and is_static(sum(attrs["padding"], ()))
+
+
+def _growth(node: Node, size: int) -> int:
+    return int(product(node.inputs[1].shape[:-2]) * ((size + 2) ** 2 - 9) * bytes_of(node.dtype))
+
+
+def _cost(node: Node, machine: Machine, size: int | None) -> float:
+    outputs, inputs, *frame_taps, _, _ = node.inputs[1].shape
+    images = machine.least(node.shape[0]) * product(map(machine.typical, node.shape[2:-2]))
+    tiles = images * product(ceil_div(machine.typical(length), size or 1) for length in node.shape[-2:])
+    points = (size + 2) ** 2 if size else 9
+    transforms = tiles * (inputs + outputs) * _TRANSFORM_COST if size else 0
+    return float(points * ((tiles + _FETCH_COST) * inputs * outputs * product(frame_taps) + transforms))
+
+
+def winograd_conv(node: Node, machine: Machine, size: int) -> Node:
+    """In three dimensions, the taps along the first join the channels in the product's depth."""
+    x, kernel = node.inputs
+    outputs, inputs, *frame_taps, _, _ = kernel.shape
+    points, padding = (size + 2) ** 2, node.attrs["padding"]
+    tiles = (node.shape[0], *(ceil_div(length, size) for length in node.shape[-2:]))
+    frames = [length + sum(ends) for length, ends in zip(x.shape[2:-2], padding, strict=False)]
+
+    shape = (points, *tiles, *frames, inputs)
+    attrs = {"size": size, "padding": padding, "order": row_major(len(shape))}
+    data = Node("winograd_input", (compact(x, channels_last(x.rank)),), shape, node.dtype, attrs)
+    depth = inputs * product(frame_taps)
+    if frames:
+        joined = ops.reshape(data, [points, *tiles, frames[0] * inputs])
+        data = ops.window(joined, 4, depth, inputs * node.attrs["strides"][0])
+
+    shape = (points, *tiles, *node.shape[2:-2], outputs)
+    tile = choose_tile(machine, node.dtype, product(shape[1:-1]), outputs, depth)
+    by_tap = ops.permute(kernel, [kernel.rank - 2, kernel.rank - 1, *range(2, kernel.rank - 2), 1, 0])
+    packed = panels(ops.reshape(by_tap, [3, 3, depth, outputs]), tile)
+    for axis in (1, 0):
+        packed = _times_matrix(matrices(size)[1], packed, axis)
+    packed = ops.reshape(packed, [points, *[1] * (len(shape) - 3), *packed.shape[2:]])
+
+    attrs = {"tile": tile, "batch_rank": 1, "order": row_major(len(shape))}
+    products = Node("packed_matmul", (data, packed), shape, node.dtype, attrs)
+    return Node(
+        "winograd_output",
+        (products,),
+        node.shape,
+        node.dtype,
+        {"size": size, "order": channels_last(node.rank)},
+    )
+
+
+def _times_matrix(matrix: Array, x: Node, axis: int) -> Node:
+    def combination(row: Array) -> Node:
+        terms = (
+            ops.apply("mul", ops.slice(x, axis, index, 1), ops.constant(float(factor), x.dtype))
+            for index, factor in enumerate(row)
+            if factor != 0
+        )
+        return reduce(lambda total, term: ops.apply("add", total, term), terms)
+
+    return ops.concat([combination(row) for row in matrix], axis)
