@@ -15,6 +15,13 @@ from tests import probes
 from tests.sshd import eventually, free_port, is_listening
 
 
+@pytest.fixture(autouse=True)
+def without_torch(tmp_path, monkeypatch):
+    """Each of TVM's server processes would spend seconds importing it."""
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+
 @contextmanager
 def stock(program, *arguments):
     port = free_port()
@@ -33,7 +40,7 @@ def test_a_stock_server_gets_the_same_checks(affine, tmp_path):
         address = f"tvm://127.0.0.1:{port}"
         result = validate(affine, address)
         assert result.error is None and result.latency_ms.p50 > 0
-        assert validate(probes.affine(tmp_path, bias=-probes.B), address).status == "failed"
+        assert validate(probes.affine(tmp_path / "wrong", bias=-probes.B), address).status == "failed"
         with connect(affine, address, threads=1) as session, pytest.raises(ConfigError, match=probes.GUARD):
             session.run([[2000, 0, 0, 0]])
 
