@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -55,7 +56,8 @@ def test_init_overwrites_nothing(edgeship, tmp_path):
 
 def test_two_runs_at_once_pass_and_neither_builds_again(starter, edgeship, tmp_path):
     edgeship("init")
-    first, second = map(Result, [start("package", "--json", cwd=tmp_path) for _ in range(2)])
+    with ThreadPoolExecutor() as pool:  # both are read at once, or one blocks on its pipe with the lock held
+        first, second = pool.map(lambda _: edgeship("package", "--json"), range(2))
     earlier = json.loads((starter / "build/report.json").read_text())
     for result in (first, second):
         assert result.status == 0, result.stderr
