@@ -82,8 +82,10 @@ def _compile_agent(profile: Profile, folder: Path) -> None:
     # As one unit, since most of each file's time would go to reading TVM's headers.
     main = _sources() / "main.cc"
     others = [f"--include={source}" for source in sorted(_sources().glob("*.cc")) if source != main]
+    # zig's own cache hashes included files only after compiling, so an edit meanwhile would leave it stale.
+    version = f"-DEDGESHIP_RUNTIME_{runtime_digest(profile)}"
     with progress.step(f"building the agent for {profile.architecture} (once)"):
-        _compile(profile, main, folder, *_AGENT_FLAGS, *others)
+        _compile(profile, main, folder, *_AGENT_FLAGS, version, *others)
 
 
 def _compile(profile: Profile, source: Path, folder: Path, *flags: str) -> None:

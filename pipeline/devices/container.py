@@ -54,6 +54,7 @@ class Container:
                 entrypoint=[*(["/qemu", *qemu[1:]] if qemu else []), *image.attrs["Config"]["Entrypoint"]],
                 mounts=[docker.types.Mount("/qemu", path, "bind", read_only=True) for path in qemu[:1]],
                 stdin_open=True,  # and closed when we detach, which ends the agent
+                init=bool(qemu),  # as process 1, qemu cannot die of the agent's signal, and would hang
                 network_mode="none",
                 read_only=True,
                 cap_drop=["ALL"],
