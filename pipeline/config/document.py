@@ -199,7 +199,8 @@ def _expand(text: str, path: KeyPath, document: Document) -> str:
 # What a line with a syntax error holds, and the likely cause.
 _SYNTAX_HINTS = (
     (r"^ *\t", "The line is indented with a tab. YAML allows only spaces."),
-    (r"^ *\u00a0", "The line is indented with no-break spaces. Type plain spaces."),
+    (r"\u00a0", "There is a no-break space here or on the line above. Type a plain space."),
+    (r"^```", "Remove the ``` lines, which are Markdown."),
     (r"[\[{][^\"']*\$\{", 'Inside { } and [ ], put a value with a variable in quotes: "${NAME}".'),
     (r"[:,\[-]\s*[*@%`]|^\s*\*", "Put a value that starts with *, @, % or ` in quotes."),
     (r"\"[^\"]*\\", "A backslash is an escape inside double quotes. Use / or single quotes."),
@@ -210,8 +211,10 @@ _SYNTAX_HINTS = (
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> Problem:
     assert error.problem_mark is not None
     line, column = error.problem_mark.line, error.problem_mark.column
-    source = b"".join(content.splitlines()[line : line + 1]).decode(errors="replace")[:1000]
-    hint = next(hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, source))
+    # The parser often notices only at the start of the next line.
+    nearby = content.splitlines()[max(line - 1, 0) : line + 1]
+    source = "\n".join(text[:500].decode(errors="replace") for text in nearby)
+    hint = next(hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, source, re.MULTILINE))
     message = f"this is not valid YAML: {error.problem}"
     if error.context_mark is not None and error.context_mark.line != line:
         message += f" ({error.context} that starts on line {error.context_mark.line + 1})"

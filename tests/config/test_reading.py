@@ -147,6 +147,8 @@ def test_every_problem_is_told_at_once_with_its_place(write):
         ("version: 2\nnovel: key", "Upgrade edgeship"),
         ("models:\n\tm: {}", "2:1.*\n.*indented with a tab"),
         ("models:\n  m:\n    samples: *.npz", "3:.*\n.*starts with \\*"),
+        ("```yaml\n" + MODEL + "```", "Markdown"),
+        ("version:\u00a01\n" + MODEL, "no-break space"),
         ("package: {tag: ${TAG}}", "in quotes"),
         (MODEL + "---\n" + MODEL, "second YAML document"),
         (b"models: {caf\xe9: {}}", "not UTF-8"),
