@@ -20,10 +20,9 @@ def register_decomposition(operator: Any) -> Callable[[_Function], _Function]:
     The function takes the operator's arguments, and must not change tensors in place. The reference
     outputs still come from the operator itself, so validation checks the decomposition too.
     """
-    if isinstance(operator, torch.library.CustomOpDef):
-        operator = operator._opoverload
+    operator = getattr(operator, "_opoverload", operator)  # what `torch.library.custom_op` returns
     if isinstance(operator, torch._ops.OpOverloadPacket):
-        overloads = [getattr(operator, name) for name in operator.overloads()]
+        overloads = [getattr(operator, name) for name in operator]
     elif isinstance(operator, torch._ops.OpOverload):
         overloads = [operator]
     else:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
-import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -62,16 +61,17 @@ class Traced:
     ranges: dict[str, Any]  # by axis
 
 
-def read_trace(subject: Subject, example: Sample, traced: Sequence[torch.Tensor]) -> Traced:
+def read_trace(subject: Subject, example: Sample, traced: Sequence[Any]) -> Traced:
     symbols: dict[Any, Size] = {}
     replaced: dict[str, int | str] = {}
-    notes, ranges, shape_env = list(subject.notes), {}, None
+    notes, ranges = list(subject.notes), {}
+    shape_env: Any = None
     for spec, tensor in zip(subject.inputs, traced, strict=True):
         for place, (name, size) in enumerate(zip(spec.shape, tensor.shape, strict=True)):
             if not isinstance(name, str):
                 continue
             declared, where = subject.axes[name], subject.where("inputs", spec.name, "shape", place)
-            expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.S(size)
+            expression = sympy.S(size) if isinstance(size, int) else size.node.expr
             if expression.is_Integer:
                 replaced[name] = int(expression)
                 notes += _constant_axis(where, spec.name, declared, int(expression))
@@ -82,7 +82,7 @@ def read_trace(subject: Subject, example: Sample, traced: Sequence[torch.Tensor]
                     f"{where}: the model ties the axis `{name}` of `{spec.name}` to another dynamic axis\n"
                     "  Dynamic axes are either equal or independent. Make one of the two fixed."
                 )
-            other = symbols.setdefault(expression, sizes.symbol(name)).name
+            other = str(symbols.setdefault(expression, sizes.symbol(name)))
             ranges[name] = shape_env.var_to_range[expression]
             if other != name and declared.is_named and subject.axes[other].is_named:
                 raise ConfigError(
@@ -130,7 +130,7 @@ class RangeProof:
         self.cases: dict[str, Case] = {}
         self._faults: dict[str, str | None] = {}
         self._code = [
-            compile(PythonPrinter().doprint(assumption), "<assumption>", "eval")  # type: ignore[no-untyped-call]
+            compile(PythonPrinter().doprint(assumption), "<assumption>", "eval")
             for assumption in traced.assumptions
         ]
         self._first = self.subject.sizes(self.subject.samples[0])
@@ -223,7 +223,7 @@ class RangeProof:
                 yield from ({**others, name: size} for size in self._sizes_of(axis))
 
     def _witnesses(self) -> list[Sizes]:
-        """For each assumption that can fail: the smallest sizes where it does, and the smallest without a 1."""
+        """For each assumption: the smallest sizes that break it, and the smallest such without a 1."""
         found: dict[tuple[int, bool], Sizes] = {}
         for point in sorted(
             self._points() if self._code else (), key=lambda point: math.prod(point.values())
@@ -234,7 +234,7 @@ class RangeProof:
             for name, size in point.items():
                 if size > max(_LARGEST_RUN, self._first[name]) and not self.subject.axes[name].axis.max:
                     raise ConfigError(
-                        f"{self.subject.where('inputs')}: the model may act differently at {name} = {size}\n"
+                        f"{self.subject.where('inputs')}: the model may change at {name} = {size}\n"
                         "  Give that axis a `max`."
                     )
         lowest = {name: _lowest(axis) for name, axis in self.axes.items()}

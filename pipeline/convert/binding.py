@@ -70,7 +70,7 @@ class Binding:
             if parameter.kind == Parameter.VAR_KEYWORD:
                 others = [key for key in arguments if key not in signature.parameters]
                 arguments[name] = {key: arguments.pop(key) for key in others}
-        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments)
         return cls.of_call(module, bound.args, bound.kwargs)
 
     def leaves(self) -> list[tuple[str, Any]]:

@@ -55,7 +55,7 @@ def _read(path: Path, where: str) -> Mapping[str, torch.Tensor]:
                 f"{where}: {path.name} is not a plain state dict. A whole pickled model, or any other Python "
                 f"object, would run code as it loads\n  {_RESAVE}"
             ) from None
-    inner = [content.get(key) for key in _WRAPPERS] if isinstance(content, Mapping) else []
+    inner: list[Any] = [content.get(key) for key in _WRAPPERS] if isinstance(content, Mapping) else []
     for candidate in (content, *inner):
         if _is_state(candidate):
             return dict(candidate)

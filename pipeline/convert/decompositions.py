@@ -21,7 +21,8 @@ BEYOND_CORE = (
 @functools.cache
 def _own_table() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(torch.ops.aten, name) for name in BEYOND_CORE]
-    extra = {op: rule for op, rule in get_decompositions(packets).items() if not op._schema.is_mutable}
+    found: dict[Any, Callable[..., Any]] = get_decompositions(packets)
+    extra = {op: rule for op, rule in found.items() if not op._schema.is_mutable}
     return {**extra, **REWRITES}
 
 

@@ -33,7 +33,14 @@ def fingerprint(subject: Subject, code: UserCode, description: str) -> str:
     files = [file_digest(path) for path in (source.exported, source.torchscript) if path]
     # An exported module's attributes describe its trace, which the file's digest covers.
     state = subject.module.state_dict() if source.exported else subject.module
-    held = [state, ops._decompositions, subject.samples, subject.inputs, subject.axes, model.arguments]
+    held: list[Any] = [
+        state,
+        ops._decompositions,
+        subject.samples,
+        subject.inputs,
+        subject.axes,
+        model.arguments,
+    ]
     if not source.exported:
         held.append(subject.binding)
     return key_of(

@@ -113,7 +113,7 @@ def _timm(model: Model, code: UserCode) -> Opened:
         name = f"hf-hub:{name}"
     if source.revision:
         name = f"{name if ':' in name else f'hf-hub:timm/{name}'}@{source.revision}"
-    module = timm.create_model(name, **{"pretrained": source.weights is None, **source.options})
+    module = timm.create_model(name, **{"pretrained": source.weights is None, **source.options}).eval()
     channels, *space = module.pretrained_cfg["input_size"]
     size = source.options.get("img_size", space)
     space = [size, size] if isinstance(size, int) else size
@@ -129,8 +129,8 @@ def _torchvision(model: Model, code: UserCode) -> Opened:
     options: dict[str, Any] = {"weights": None if source.weights else "DEFAULT", **source.options}
     if source.weights and "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
         options.setdefault("weights_backbone", None)  # the checkpoint has them, so spare the download
-    module = models.get_model(name, **options)
-    crop = getattr(models.get_model_weights(name).DEFAULT.transforms(), "crop_size", ())
+    module = models.get_model(name, **options).eval()
+    crop: Any = getattr(models.get_model_weights(name).DEFAULT.transforms(), "crop_size", ())
     return Opened(module, _only_input(module, (1, 3, crop[0], crop[0])) if len(crop) == 1 else {})
 
 

@@ -1,11 +1,21 @@
 """TorchScript modules, which torch.export cannot trace as they are."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from .binding import Binding, forward_signature
+
+_ARITHMETIC = {
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+}
 
 
 def as_traceable(
@@ -39,6 +49,9 @@ class _Rebuilt(torch.nn.Module):
             Converter(script, arguments).convert()  # type: ignore[arg-type]
         except _Built as built:
             self.script: Any = built.args[0]
+        for part in self.script.modules():
+            if isinstance(part, torch.fx.GraphModule):
+                _compute_sizes_in_python(part)
 
     def _positional(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         bound = self.signature.bind(*args, **kwargs)
@@ -47,3 +60,37 @@ class _Rebuilt(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.script(*self._positional(*args, **kwargs))
+
+
+def _compute_sizes_in_python(module: torch.fx.GraphModule) -> None:
+    """A script's own integer operators would fix dynamic sizes, and a trace's 0-d tensors would hide them."""
+    for node in list(module.graph.nodes):
+        name, _, overload = str(node.target).removeprefix("aten.").partition(".")
+        if overload == "int" and name in _ARITHMETIC:
+            node.target = _ARITHMETIC[name]
+        elif name == "_local_scalar_dense":
+            with module.graph.inserting_before(node):
+                number = _as_integer(module, node.args[0])
+            if number is not None:
+                node.target, node.args = operator.pos, (number,)
+    module.recompile()
+
+
+def _as_integer(module: torch.fx.GraphModule, value: Any) -> Any:
+    """What a 0-d tensor holds, as an int or a node, if it is made from sizes and constants alone."""
+    if not isinstance(value, torch.fx.Node):
+        return value if isinstance(value, int) else None
+    if value.op == "get_attr":
+        constant = operator.attrgetter(str(value.target))(module)
+        is_literal = "lifted_tensor" in str(value.target) and constant.shape == ()
+        return int(constant) if is_literal and constant.dtype == torch.int64 else None
+    name = str(value.target).removeprefix("aten.").partition(".")[0]
+    if name == "scalar_tensor":
+        return value.args[0] if value.kwargs.get("dtype") == torch.int64 else None
+    if name == "detach" or (name == "_to_copy" and value.kwargs.get("dtype") in (torch.int32, torch.int64)):
+        return _as_integer(module, value.args[0])
+    name = "floordiv" if name == "div" and value.kwargs.get("rounding_mode") == "floor" else name
+    if name not in _ARITHMETIC or len(value.args) != 2 or value.kwargs.get("alpha", 1) != 1:
+        return None
+    operands = tuple(_as_integer(module, argument) for argument in value.args)
+    return None if None in operands else module.graph.call_function(_ARITHMETIC[name], operands)

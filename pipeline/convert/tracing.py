@@ -36,12 +36,12 @@ class _Flat(torch.nn.Module):
     def __init__(self, subject: Subject, model: torch.nn.Module, kept: Sequence[int]) -> None:
         super().__init__()
         self.model = model
-        names = [spec.name for spec in subject.inputs]
-        self.call = lambda model, tensors: subject.binding.call(model, dict(zip(names, tensors, strict=True)))
+        self.names = tuple(spec.name for spec in subject.inputs)
+        self.call = subject.binding.call
         self.kept = tuple(kept)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        returned = leaves(self.call(self.model, tensors))
+        returned = leaves(self.call(self.model, dict(zip(self.names, tensors, strict=True))))
         return tuple(as_tensor(returned[index][1]) for index in self.kept)
 
 
@@ -67,7 +67,8 @@ def trace(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedPro
             flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept)
             shapes = (dynamic,) if subject.axes else None
             program = torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
-            return program.run_decompositions(decomposition_table())
+            decomposed: ExportedProgram = program.run_decompositions(decomposition_table())
+            return decomposed
     except EdgeshipError:
         raise
     except Exception as error:

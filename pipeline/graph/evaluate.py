@@ -136,7 +136,7 @@ def _reduce(x: Array, combine: str, axes: tuple[int, ...]) -> Any:
     return _PLAIN[combine].reduce(x, axes, x.dtype, keepdims=True, initial=identity)
 
 
-def _argsort(x: Array, axis: int, descending: bool) -> Array:
+def _argsort(x: Array, axis: int, descending: bool) -> Any:
     if not descending:
         return np.argsort(x, axis, kind="stable")
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
@@ -165,7 +165,7 @@ def _taps(kernel: Array, counts: Any, strides: Any, dilations: Any) -> Iterator[
     for tap in itertools.product(*map(range, kernel.shape[2:])):
         axes = zip(tap, counts, strides, dilations, strict=True)
         places = [slice(k * gap, k * gap + n * step, step) for k, n, step, gap in axes]
-        yield kernel[(..., *tap)], (..., *places)
+        yield kernel[:, :, *tap], (..., *places)
 
 
 def _grouped_product(matrices: Array, x: Array, shape: tuple[int, ...]) -> Any:
@@ -192,7 +192,7 @@ def _conv_transpose(
     for matrix, places in _taps(kernel, x.shape[2:], strides, dilations):
         matrices = matrix.reshape(groups, -1, matrix.shape[1]).swapaxes(1, 2)
         full[places] += _grouped_product(matrices, x, (*shape[:2], *x.shape[2:]))
-    return full[(..., *(slice(before, before + n) for n, (before, _) in axes))]
+    return full[:, :, *(slice(before, before + n) for n, (before, _) in axes)]
 
 
 # The attributes that may hold dynamic sizes.

@@ -126,7 +126,8 @@ def test_sizes_are_computed_from_dynamic_axes():
         pooled = F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
         return (
             F.interpolate(pooled, x.shape[2:], mode="bilinear") / x.shape[2] ** 0.5,
-            F.interpolate(x, scale_factor=1.5), F.adaptive_avg_pool2d(x, (3, 1)), x[:, :, 1:-1, -3:].flatten(1),
+            F.interpolate(x, scale_factor=1.5), F.adaptive_avg_pool2d(x, (3, 1)),
+            x[:, :, 1:-1, -3:].flatten(1),
             F.avg_pool2d(x, 3, 2, 1, True, False), torch.arange(x.shape[3]) % 3,
         )  # fmt: skip
 

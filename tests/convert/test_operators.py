@@ -66,7 +66,8 @@ def test_attention_masks():
         (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (2, 3, 8)),
         (lambda: nn.LSTM(3, 4, bidirectional=True), (3, 2, 3)),
         (lambda: nn.Sequential(nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.RMSNorm(3),
-                               nn.PReLU(), nn.Hardswish(), nn.GELU("tanh"), nn.ELU(), nn.Mish()), (2, 4, 3, 3)),
+                               nn.PReLU(), nn.Hardswish(), nn.GELU("tanh"), nn.ELU(), nn.Mish()),
+         (2, 4, 3, 3)),
     ],
     ids=["transformer", "lstm", "norms and activations"],
 )  # fmt: skip

@@ -39,7 +39,8 @@ class Call:
         """The dtype that PyTorch promotes the first two arguments to."""
         a, b = (arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in self.source.args[:2])
         plain: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        return dtype_name(torch.result_type(plain.get(type(a), a), plain.get(type(b), b)))
+        operands: list[Any] = [plain.get(type(value), value) for value in (a, b)]
+        return dtype_name(torch.result_type(*operands))
 
     def guard(self, fault: Node, problem: str) -> None:
         """Fail the model's call where `fault` is true, as PyTorch would."""

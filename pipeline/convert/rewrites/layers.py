@@ -1,7 +1,6 @@
 """Layers of torch.nn that PyTorch has only as kernels."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,8 @@ aten = torch.ops.aten
 
 @rewrites("_trilinear")
 def trilinear(
-    a: Tensor, b: Tensor, c: Tensor, new_in_a: Sequence[int], new_in_b: Sequence[int], new_in_c: Sequence[int],
-    summed: Sequence[int], unroll_dim: int = 1,
+    a: Tensor, b: Tensor, c: Tensor, new_in_a: Sequence[int], new_in_b: Sequence[int],
+    new_in_c: Sequence[int], summed: Sequence[int], unroll_dim: int = 1,
 ) -> Tensor:  # fmt: skip
     axes = range(a.dim() + len(new_in_a))
     operands: list[Any] = []
@@ -102,6 +101,7 @@ def grid_sample_3d(
     batch, terms = torch.arange(x.shape[0]).view(-1, 1, 1, 1), []
     for corner in itertools.product(*neighbours):
         places, weights, insides = zip(*corner, strict=True)
-        values = aten._unsafe_index(x.to(wide), [batch, None, *places]) * math.prod(weights)[..., None]
+        weight = weights[0] * weights[1] * weights[2]
+        values = aten._unsafe_index(x.to(wide), [batch, None, *places]) * weight[..., None]
         terms.append(torch.where((insides[0] & insides[1] & insides[2])[..., None], values, 0))
     return sum(terms[1:], terms[0]).movedim(-1, 1).to(x.dtype).contiguous()

@@ -69,11 +69,9 @@ def bucketize(x: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: 
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    source = torch.atleast_1d(source)
+    source, target = (tensor if tensor.dim() else tensor[None] for tensor in (source, x))
     places = index.long().reshape(-1, *[1] * (source.dim() - 1 - dim % source.dim())).expand(source.shape)
-    reduced: Tensor = torch.atleast_1d(x).scatter_reduce(
-        dim, places, source, reduce, include_self=include_self
-    )
+    reduced: Tensor = target.scatter_reduce(dim, places, source, reduce, include_self=include_self)
     return reduced.reshape(x.shape)
 
 
