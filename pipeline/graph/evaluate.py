@@ -165,7 +165,8 @@ def _taps(kernel: Array, counts: Any, strides: Any, dilations: Any) -> Iterator[
     for tap in itertools.product(*map(range, kernel.shape[2:])):
         axes = zip(tap, counts, strides, dilations, strict=True)
         places = [slice(k * gap, k * gap + n * step, step) for k, n, step, gap in axes]
-        yield kernel[:, :, *tap], (..., *places)
+        taken: Any = (..., *tap)
+        yield kernel[taken], (..., *places)
 
 
 def _grouped_product(matrices: Array, x: Array, shape: tuple[int, ...]) -> Any:
