@@ -36,6 +36,16 @@ class Parameter(Record):
     weights: tuple[str, ...]
 
 
+class Step(Record):
+    """One call of a kernel in `main`, as `edgeship profile` describes it."""
+
+    kernel: str
+    operator: str  # op_name:output_index
+    module: str
+    operations_per_element: int | None = None  # of its result; None unless it is a product of fixed depth
+    slow_paths: tuple[str, ...] = ()  # what it does one element at a time
+
+
 class Program(Record):
     """How to call the compiled code.
 
@@ -45,6 +55,8 @@ class Program(Record):
 
     parameters: tuple[Parameter, ...]
     guards: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()
+    peak_operations: int | None = None  # done by one call of the function `peak`, which keeps one core busy
 
 
 class CaseEntry(Record):

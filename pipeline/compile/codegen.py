@@ -15,7 +15,6 @@ from .cuda.kernels import write_device_object
 from .cuda.nvrtc import compile_cuda
 from .llvm_target import llvm_target
 from .machine import Machine
-from .passes import optimise
 from .relax_module import build_module
 from .toolchain import zig
 
@@ -35,7 +34,7 @@ compilation_pipeline.register_tir_pipeline("edgeship", _lowering)
 
 def compile_graph(graph: Graph, profile: Profile, object_path: Path) -> Program:
     machine = Machine.of(profile, graph.axes)
-    module, parameters, cuda_kernels = build_module(optimise(graph, machine), machine)
+    module, program, cuda_kernels = build_module(graph, machine)
     # The host's code is the same kind for a GPU: the VM puts tensors on whichever device it is given.
     executable = relax.build(module, llvm_target(profile), tir_pipeline="edgeship", system_lib=True)
 
@@ -50,4 +49,4 @@ def compile_graph(graph: Graph, profile: Profile, object_path: Path) -> Program:
             zig("ld.lld", "--relocatable", "--strip-debug", "-o", output, *objects, *device_objects)
 
         executable.export_library(str(object_path), fcompile=merge, workspace_dir=workspace)
-    return Program(parameters=parameters, guards=tuple(guard.message for guard in graph.guards))
+    return program

@@ -6,28 +6,39 @@ from typing import Any
 import sympy
 from tvm import relax, tirx
 
-from ..bundle import Parameter
+from ..bundle import Parameter, Program, Step
 from ..graph import Graph, Node
 from ..graph.sizes import product
 from .cuda.kernels import CudaKernels
 from .kernels import write_kernel
 from .kernels.group import Group, Kernel
+from .kernels.peak import peak_node, peak_operations
 from .machine import Machine
+from .passes import optimise
 from .passes.fuse import fuse
 from .passes.lift_weights import lift_weights
+from .steps import describe, slow_paths
 from .storage import in_memory_order, lies_in, row_major
 from .tir.body import Body, Expr, sequence, writing
 from .tir.index import size_expr
 from .tir.memory import data_of, memory_at, pointer_to
 
 
-def build_module(graph: Graph, machine: Machine) -> tuple[Any, tuple[Parameter, ...], CudaKernels]:
-    """The module holds `main`, and the functions that prepare its parameters."""
-    main, sources = lift_weights(graph)
+def build_module(graph: Graph, machine: Machine) -> tuple[Any, Program, CudaKernels]:
+    """The module holds `main`, the functions that prepare its parameters and, for a CPU, `peak`."""
+    main, sources = lift_weights(optimise(graph, machine))
     builder = _ModuleBuilder(machine)
     parameters = tuple(builder.add_parameter(source) for source in sources)
-    builder.add_function("main", main.inputs, fuse(main), list(main.outputs.values()))
-    return builder.blocks.get(), parameters, builder.cuda
+    steps = builder.add_function("main", main.inputs, main, as_tuple=True)
+    if peak := None if machine.gpu else peak_node(machine):
+        builder.add_function("peak", (), Graph((), {"sums": peak}))
+    program = Program(
+        parameters=parameters,
+        guards=tuple(guard.message for guard in graph.guards),
+        steps=tuple(steps),
+        peak_operations=peak_operations(peak) if peak else None,
+    )
+    return builder.blocks.get(), program, builder.cuda
 
 
 class _ModuleBuilder:
@@ -36,6 +47,7 @@ class _ModuleBuilder:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.blocks, self.cuda = machine, relax.BlockBuilder(), CudaKernels()
         self._kernels: dict[str, Expr] = {}
+        self._slow_paths: dict[str, tuple[str, ...]] = {}
         self._preparers: dict[str, str] = {}
 
     def add_parameter(self, source: Node) -> Parameter:
@@ -47,24 +59,28 @@ class _ModuleBuilder:
         key = Group(source, None, tuple(n for n in graph.nodes() if n.op != "weight"), tuple(weights)).key()
         if key not in self._preparers:
             self._preparers[key] = f"prepare_{len(self._preparers)}"
-            self.add_function(self._preparers[key], weights, fuse(graph), source)
+            self.add_function(self._preparers[key], weights, graph)
         return Parameter(function=self._preparers[key], weights=names)
 
     def add_function(
-        self, name: str, inputs: Sequence[Node], groups: list[Group], result: Node | list[Node]
-    ) -> None:
+        self, name: str, inputs: Sequence[Node], graph: Graph, *, as_tuple: bool = False
+    ) -> list[Step]:
         axes = {axis.name: tirx.Var(f"axis{n}", "int64") for n, axis in enumerate(self.machine.axes)}
         values = {node: relax.Var(f"argument{n}", _tensor_type(node, axes)) for n, node in enumerate(inputs)}
         # With these, TVM plans one piece of memory for every size.
         limits = {axes[axis.name].name: axis.max for axis in self.machine.axes if axis.max is not None}
+        steps = []
         with self.blocks.function(name, list(values.values()), attrs={"tir_var_upper_bound": limits}):
-            for group in groups:
+            for group in fuse(graph):
+                kernel = self._kernel(group)
                 arguments = [*(axes[axis] for axis in _axes_of(group)), *(values[x] for x in group.operands)]
-                call = relax.call_tir(self._kernel(group), arguments, _tensor_type(group.root, axes))
-                values[group.root] = self.blocks.emit(call)
-            self.blocks.emit_func_output(
-                values[result] if isinstance(result, Node) else relax.Tuple([values[x] for x in result])
-            )
+                values[group.root] = self.blocks.emit(
+                    relax.call_tir(kernel, arguments, _tensor_type(group.root, axes))
+                )
+                steps.append(describe(group, kernel.name_hint, self._slow_paths[kernel.name_hint]))
+            results = [values[node] for node in graph.outputs.values()]
+            self.blocks.emit_func_output(relax.Tuple(results) if as_tuple else results[0])
+        return steps
 
     def _kernel(self, group: Group) -> Expr:
         key = group.key()
@@ -85,6 +101,7 @@ class _ModuleBuilder:
                 node: memory_at(pointer, node.dtype) for node, pointer in zip(nodes, pointers, strict=True)
             }
             write_kernel(Kernel(group, machine, memories))
+        self._slow_paths[name] = slow_paths(body, group)
         statement = self.cuda.add(name, body, pointers, tensors) if machine.gpu else sequence(body.statements)
         return tirx.PrimFunc([*axes.values(), *tensors], statement)
 

@@ -269,14 +269,14 @@ FAMILIES = [*SHAPED, arithmetic, halves]
 def mismatches(wanted, got):
     """What differs, in words. Rounding may move a sum by a little of the largest value beside it."""
     found = []
-    for name, want in wanted.items():
-        have = got[name]
+    for (name, want), have in zip(wanted.items(), got.values(), strict=True):
         if (have.shape, have.dtype) != (want.shape, want.dtype):
             found.append(f"{name}: {have.dtype}{have.shape} is not {want.dtype}{want.shape}")
             continue
         same = have == want
         if "float" in want.dtype.name:
-            want, have = want.astype("float64"), have.astype("float64")
+            with np.errstate(invalid="ignore"):  # signalling NaNs
+                want, have = want.astype("float64"), have.astype("float64")
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
             rtol, atol = (
                 (0, 0) if " bits " in name else (1e-6, 2e-38) if " exact " in name else (1e-4, 2e-5 * scale)

@@ -29,6 +29,8 @@ class Body:
     on_gpu: bool
     statements: list[Stmt] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    uses_vectors: bool = False
+    slow_paths: set[str] = field(default_factory=set)
     known: ChainMap[Hashable, Any] = field(default_factory=ChainMap)
 
 

@@ -102,6 +102,14 @@ class Index:
     def lanes(self) -> int:
         return max((term.count if isinstance(term, Lanes) else term.lanes for term in self.terms), default=1)
 
+    @property
+    def is_adjacent(self) -> bool:
+        """Whether a vector's lanes lie side by side."""
+        vectors = {
+            term: factor for term, factor in self.terms.items() if isinstance(term, Lanes) or term.lanes > 1
+        }
+        return vectors == {Lanes(self.lanes): 1}
+
     def widened(self, lanes: int) -> "Index":
         """This index and the next ones, as a vector."""
         return self if lanes == 1 else self + Index({Lanes(lanes): 1})
@@ -143,9 +151,8 @@ class Index:
     def _in_whole_vectors(self) -> "Index | None":
         """Which vector this is, if it is one of adjacent lanes that starts at a multiple of its width."""
         terms, lanes = dict(self.terms), self.lanes
-        if terms.pop(Lanes(lanes), None) != 1 or any(
-            size % lanes != 0 for size in (self.offset, *terms.values())
-        ):
+        terms.pop(Lanes(lanes), None)
+        if not self.is_adjacent or any(size % lanes != 0 for size in (self.offset, *terms.values())):
             return None
         quotients = {term: floor_div(factor, lanes) for term, factor in terms.items()}
         return Index(quotients, floor_div(self.offset, lanes))

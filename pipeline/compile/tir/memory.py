@@ -34,11 +34,11 @@ class Memory:
     dtype: str
 
     def __getitem__(self, index: Index | int) -> Value:
-        index = Index.of(index)
+        index = _noted(Index.of(index), "loads")
         return _loaded(tirx.BufferLoad(self.buffer, [index.expr()]), self.dtype, index.lanes)
 
     def __setitem__(self, index: Index | int, value: Value) -> None:
-        index = Index.of(index)
+        index = _noted(Index.of(index), "stores")
         stored = value.to(stored_as(self.dtype)).stretched(index.lanes)
         emit(tirx.BufferStore(self.buffer, stored, [index.expr()]))
 
@@ -52,6 +52,14 @@ class Memory:
             "void", "llvm.prefetch", self.pointer(index), for_reading, locality, of_data
         )
         emit(tirx.Evaluate(hint))
+
+
+def _noted(index: Index, accesses: str) -> Index:
+    if index.lanes > 1:
+        current().uses_vectors = True
+        if not index.is_adjacent:
+            current().slow_paths.add(f"scattered {accesses}")
+    return index
 
 
 def memory_at(pointer: Expr, dtype: str) -> Memory:

@@ -166,6 +166,7 @@ def vector(parts: Sequence[Value]) -> Value:
 def call_c(name: str, *operands: Value) -> Value:
     """A function of the C library, called once for each lane."""
     dtype, results = operands[0].dtype, []
+    current().slow_paths.add(f"scalar {name}")
     for lane in range(max(operand.lanes for operand in operands)):
         arguments = [operand.part(lane).expr for operand in operands]
         results.append(bind(tirx.call_pure_extern(dtype, name, *arguments), dtype))

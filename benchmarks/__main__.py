@@ -1,0 +1,26 @@
+"""Prints the tables of docs/performance.md. Run it on a machine that is otherwise idle."""
+
+import argparse
+import os
+
+from . import costs, models, speed
+
+SECTIONS = ("speed", "costs")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
+    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, len(os.sched_getaffinity(0))}))
+    parser.add_argument("--target", default="host", help="the profile to build for")
+    options = parser.parse_args()
+
+    if "speed" in options.only:
+        for threads, by_model in speed.measure(options.models, options.threads, options.target).items():
+            print(f"\nMilliseconds, threads: {threads}\n\n{speed.table(by_model)}", flush=True)
+    if "costs" in options.only:
+        print(f"\n{costs.report()}", flush=True)
+
+
+main()

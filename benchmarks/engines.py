@@ -1,0 +1,70 @@
+"""edgeship and its peers, each ready to run and to time one model on the same inputs."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import openvino
+import torch
+from edgeship.devices import Session
+from edgeship.tensors import Array
+
+from .models import Example
+
+
+@dataclass(frozen=True)
+class Engine:
+    output: Callable[[], Array]
+    sample: Callable[[float], Sequence[float]]  # milliseconds for each warm call, for about these seconds
+
+
+def _in_process(call: Callable[[], Any]) -> Engine:
+    def sample(seconds: float) -> list[float]:
+        call()
+        samples: list[float] = []
+        while sum(samples) < seconds * 1000:
+            start = time.perf_counter()
+            call()
+            samples.append((time.perf_counter() - start) * 1000)
+        return samples
+
+    return Engine(call, sample)
+
+
+def edgeship_engine(session: Session, inputs: dict[str, Array]) -> Engine:
+    return Engine(
+        lambda: next(iter(session.run(**inputs).values())),
+        lambda seconds: session.measure(inputs, warmup=1, calls=1000, seconds=seconds).samples_ms,
+    )
+
+
+def export_onnx(example: Example, path: Path) -> None:
+    torch.onnx.export(*example, path, dynamo=True, verbose=False)
+
+
+def onnxruntime_engine(path: Path, arrays: Sequence[Array], threads: int) -> Engine:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {spec.name: array for spec, array in zip(session.get_inputs(), arrays, strict=True)}
+    return _in_process(lambda: session.run(None, feed)[0])
+
+
+def openvino_engine(path: Path, arrays: Sequence[Array], threads: int) -> Engine:
+    # Left alone, it computes in bfloat16 wherever the CPU can, and pins the calling thread.
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return _in_process(lambda: request.infer(list(arrays), share_inputs=True, share_outputs=True)[0])
+
+
+def eager_engine(example: Example, threads: int) -> Engine:
+    model, inputs = example
+    torch.set_num_threads(threads)
+    return _in_process(torch.inference_mode()(lambda: model(*inputs).numpy()))

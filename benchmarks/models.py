@@ -1,0 +1,84 @@
+"""The models that are timed. Each function gives a module in eval mode, and its inputs at batch 1."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
+
+
+class OneOutput(torch.nn.Module):
+    """One field of a model's result, since not every peer takes a dictionary."""
+
+    def __init__(self, model: torch.nn.Module, field: str) -> None:
+        super().__init__()
+        self.model, self.field = model, field
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.model(*inputs)[self.field]
+
+
+def _from_timm(name: str) -> Example:
+    import timm
+
+    return timm.create_model(f"hf-hub:timm/{name}", pretrained=True), (torch.randn(1, 3, 224, 224),)
+
+
+def seeded_torchvision(name: str, *shape: int, field: str | None = None, **options: Any) -> Example:
+    import torchvision
+
+    model = torchvision.models.get_model(name, weights=None, **options).train()
+    # With fresh batch norms a deep model's outputs vanish, and would pass any check.
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.momentum = None
+    with torch.no_grad():
+        model(torch.randn(2, *shape))
+    return OneOutput(model, field) if field else model, (torch.randn(1, *shape),)
+
+
+def _from_hub(name: str, kind: str = "AutoModel") -> Any:
+    import transformers
+
+    return getattr(transformers, kind).from_pretrained(name)
+
+
+def _minilm() -> Example:
+    model = OneOutput(_from_hub("sentence-transformers/all-MiniLM-L6-v2"), "last_hidden_state")
+    return model, (torch.randint(1000, 30000, (1, 128)), torch.ones(1, 128, dtype=torch.int64))
+
+
+def _vit() -> Example:
+    model = _from_hub("google/vit-base-patch16-224", "AutoModelForImageClassification")
+    return OneOutput(model, "logits"), (torch.randn(1, 3, 224, 224),)
+
+
+def _whisper() -> Example:
+    return OneOutput(_from_hub("openai/whisper-tiny").encoder, "last_hidden_state"), (
+        torch.randn(1, 80, 3000),
+    )
+
+
+MODELS: dict[str, Callable[[], Example]] = {
+    "ResNet-18": partial(_from_timm, "resnet18.a1_in1k"),
+    "ResNet-50": partial(_from_timm, "resnet50.a1_in1k"),
+    "MobileNetV2": partial(seeded_torchvision, "mobilenet_v2", 3, 224, 224),
+    "MiniLM-L6": _minilm,
+    "EfficientNet-B0": partial(seeded_torchvision, "efficientnet_b0", 3, 224, 224),
+    "MobileNetV3-large": partial(seeded_torchvision, "mobilenet_v3_large", 3, 224, 224),
+    "ConvNeXt-tiny": partial(seeded_torchvision, "convnext_tiny", 3, 224, 224),
+    "ViT-B/16": _vit,
+    "Whisper-tiny": _whisper,
+    "R3D-18": partial(seeded_torchvision, "r3d_18", 3, 16, 112, 112),
+    "LR-ASPP": partial(
+        seeded_torchvision, "lraspp_mobilenet_v3_large", 3, 520, 520, field="out", weights_backbone=None
+    ),
+}
+
+
+def load(name: str) -> Example:
+    torch.manual_seed(0)
+    model, inputs = MODELS[name]()
+    return model.eval(), inputs
