@@ -61,7 +61,7 @@ def _binary(op: str) -> Callable[[Operand, Operand], Node]:
 
 add, sub, mul, div, rem = map(_binary, ("add", "sub", "mul", "div", "rem"))
 eq, ne, lt, le = map(_binary, ("eq", "ne", "lt", "le"))
-maximum, minimum, both, either, differ = map(_binary, ("max", "min", "and", "or", "xor"))
+maximum, minimum, both, either = map(_binary, ("max", "min", "and", "or"))
 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:

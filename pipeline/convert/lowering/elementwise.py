@@ -13,7 +13,7 @@ from .algebra import (
     as_node,
     both,
     combiner,
-    differ,
+   
     div,
     either,
     eq,
@@ -128,7 +128,7 @@ def _guard_divisor(call: Call, divisor: Node) -> None:
 
 def _opposes(remainder: Node, divisor: Node) -> Node:
     """Where C's remainder differs from Python's, which has the divisor's sign."""
-    return both(ne(remainder, 0), differ(lt(remainder, 0), lt(divisor, 0)))
+    return both(ne(remainder, 0), ne(lt(remainder, 0), lt(divisor, 0)))
 
 
 def floor_quotient(a: Node, b: Node) -> Node:
@@ -210,7 +210,7 @@ def _integer_power(call: Call, base: Node, exponent: Node) -> Node:
 _BINARY = {
     "atan2": "atan2", "maximum": "max", "minimum": "min",
     "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
-    "logical_and": "and", "logical_or": "or", "logical_xor": "xor",
+    "logical_and": "and", "logical_or": "or", "logical_xor": "ne",
     "bitwise_left_shift": "shl", "bitwise_right_shift": "shr", "__lshift__": "shl", "__rshift__": "shr",
 }  # fmt: skip
 
