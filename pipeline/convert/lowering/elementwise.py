@@ -13,7 +13,6 @@ from .algebra import (
     as_node,
     both,
     combiner,
-   
     div,
     either,
     eq,
