@@ -127,7 +127,7 @@ def _guard_divisor(call: Call, divisor: Node) -> None:
 
 def _opposes(remainder: Node, divisor: Node) -> Node:
     """Where C's remainder differs from Python's, which has the divisor's sign."""
-    return both(ne(remainder, 0), ne(lt(remainder, 0), lt(divisor, 0)))
+    return either(both(lt(divisor, 0), lt(0, remainder)), both(lt(0, divisor), lt(remainder, 0)))
 
 
 def floor_quotient(a: Node, b: Node) -> Node:
@@ -209,7 +209,7 @@ def _integer_power(call: Call, base: Node, exponent: Node) -> Node:
 _BINARY = {
     "atan2": "atan2", "maximum": "max", "minimum": "min",
     "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
-    "logical_and": "and", "logical_or": "or", "logical_xor": "ne",
+    "logical_and": "and", "logical_or": "or", "logical_xor": "xor",
     "bitwise_left_shift": "shl", "bitwise_right_shift": "shr", "__lshift__": "shl", "__rshift__": "shr",
 }  # fmt: skip
 
