@@ -10,10 +10,12 @@ from pathlib import Path
 from . import progress, store
 from .bundle import AGENT, MANIFEST, OBJECT, WEIGHTS, Bundle, Manifest, Program
 from .compile import linking
+from .compile.cuda import nvrtc
 from .config import Model
 from .conversion import Conversion
 from .errors import EdgeshipError
 from .package import write_image
+from .package.glibc import glibc_files
 from .profiles import Profile
 from .signature import Check, Record
 
@@ -76,7 +78,7 @@ def compile_bundle(
         target=target,
         profile=profile,
         signature=summary.signature,
-        checks=dict(checks),
+        checks=profile.checks_for(checks),
         max_latency_ms=max_latency_ms,
         program=Program.model_validate_json((code / _PROGRAM).read_bytes()),
         cases=summary.cases,
@@ -119,6 +121,7 @@ def _compile(conversion: Conversion, profile: Profile, label: str) -> Path:
         profile.model_dump(exclude=_NOT_COMPILED),
         _source_digest("compile", "graph", "bundle.py"),
         [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi", "ziglang", "sympy")],
+        nvrtc.version() if profile.accelerator else None,
     )
     return store.entry("code", key, build)
 
@@ -151,7 +154,8 @@ def package(bundle: Bundle, path: Path, reference: str, max_cases: int) -> Image
     def build(folder: Path) -> None:
         (folder / _IMAGE).write_text(write().model_dump_json(), encoding="utf-8")
 
-    key = store.key_of(bundle.digest, reference, max_cases, _source_digest("package"))
+    libraries = {name: store.file_digest(file) for name, file in glibc_files(bundle.manifest.profile).items()}
+    key = store.key_of(bundle.digest, reference, max_cases, _source_digest("package"), libraries)
     image = Image.model_validate_json((store.entry("image", key, build) / _IMAGE).read_bytes())
     is_current = written or (path.is_file() and store.file_digest(path) == image.archive_digest)
     return image if is_current else write()

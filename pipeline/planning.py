@@ -70,9 +70,6 @@ def _stage_problems(plan: Plan) -> Iterator[Problem]:
                 f"would both be named {reference}"
             )
             yield Problem(("models", job.model.name), message, "Rename a model or a target.")
-        if job.target in plan.profiles and plan.profiles[job.target].link == "dynamic":
-            message = "an image holds no C library, which this target's dynamically linked agent needs"
-            yield Problem(("targets", job.target), message, "Leave `package` out of `stages`.")
 
 
 def describe_plan(plan: Plan) -> dict[str, Any]:

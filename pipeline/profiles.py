@@ -7,16 +7,19 @@ import re
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt, ValidationError, model_validator
 
 from .errors import ConfigError
-from .signature import Record
+from .signature import Check, Record
 
 Architecture = Literal["x86_64", "aarch64", "armv7"]
 Precision = Literal["float32", "tf32", "float16"]
+
+# TF32 and float16 both round a product's operands to 11 bits, and the errors add up from layer to layer.
+_REDUCED_PRECISION_LOOSENESS = 100.0
 
 
 class Gpu(Record):
@@ -44,6 +47,22 @@ class Profile(Record):
     threads: PositiveInt | None = None  # None: every core that the process may use
     emulator_cpu: str | None = None  # qemu's -cpu; None where qemu cannot run the code
     proven: Literal["hardware", "emulation", "compiled"] = "compiled"
+
+    @model_validator(mode="after")
+    def _require_consistency(self) -> Self:
+        gpu = self.accelerator
+        if gpu and (self.libc, self.link) != ("glibc", "dynamic"):
+            raise ValueError("a GPU's driver needs `libc: glibc` and `link: dynamic`")
+        if not gpu and self.precision != "float32":
+            raise ValueError(f"`precision: {self.precision}` is for CUDA profiles; a CPU computes in float32")
+        if gpu and self.precision == "tf32" and gpu.compute_capability < 80:
+            raise ValueError("`precision: tf32` needs compute capability 8.0 or later; try float16")
+        return self
+
+    def checks_for(self, checks: Mapping[str, Check]) -> dict[str, Check]:
+        """The checks, with the default tolerances that this precision can meet."""
+        looseness = 1.0 if self.precision == "float32" else _REDUCED_PRECISION_LOOSENESS
+        return {name: check.model_copy(update={"looseness": looseness}) for name, check in checks.items()}
 
 
 HOST = "host"

@@ -41,4 +41,5 @@ def has_other_rules(bundle: Bundle, model: Model) -> bool:
     """Whether the file's tolerances or budget differ from those that the bundle was built with."""
     manifest = bundle.manifest
     checks, _ = output_checks(model, manifest.signature)
+    checks = manifest.profile.checks_for(checks)
     return checks != manifest.checks or model.budget_ms(manifest.target) != manifest.max_latency_ms

@@ -48,3 +48,4 @@ class Check(Record):
     min_cosine: float | None = None
     max_mismatch: float = 0.0
     elementwise: bool = True
+    looseness: float = 1.0  # the least factor on the default tolerances; a target's `precision` sets it

@@ -41,7 +41,9 @@ def link_library(object_path: Path, profile: Profile, library_path: Path) -> Non
 
 def runtime_digest(profile: Profile) -> str:
     """Covers all that shapes the agent, but for the model's code."""
-    return _digest(_tvm_digest(profile), store.source_digest(_sources()), *_AGENT_FLAGS, *_LINK_FLAGS)
+    return _digest(
+        _tvm_digest(profile), store.source_digest(_sources()), *_agent_flags(profile), *_LINK_FLAGS
+    )
 
 
 def runtime_objects(profile: Profile) -> list[Path]:
@@ -78,14 +80,21 @@ def _build_c_libraries(profile: Profile, folder: Path) -> None:
     program.unlink()
 
 
+def _agent_flags(profile: Profile) -> tuple[str, ...]:
+    return (*_AGENT_FLAGS, "-DEDGESHIP_CUDA") if profile.accelerator else _AGENT_FLAGS
+
+
 def _compile_agent(profile: Profile, folder: Path) -> None:
     # As one unit, since most of each file's time would go to reading TVM's headers.
     main = _sources() / "main.cc"
-    others = [f"--include={source}" for source in sorted(_sources().glob("*.cc")) if source != main]
+    sources = sorted(_sources().glob("*.cc")) + sorted(
+        _sources().glob("cuda/*.cc") if profile.accelerator else ()
+    )
+    others = [f"--include={source}" for source in sources if source != main]
     # zig's own cache hashes included files only after compiling, so an edit meanwhile would leave it stale.
     version = f"-DEDGESHIP_RUNTIME_{runtime_digest(profile)}"
     with progress.step(f"building the agent for {profile.architecture} (once)"):
-        _compile(profile, main, folder, *_AGENT_FLAGS, version, *others)
+        _compile(profile, main, folder, *_agent_flags(profile), version, *others)
 
 
 def _compile(profile: Profile, source: Path, folder: Path, *flags: str) -> None:
@@ -105,8 +114,8 @@ def _compile(profile: Profile, source: Path, folder: Path, *flags: str) -> None:
 
 
 def _link(profile: Profile, program: Path, *inputs: Path) -> None:
-    mode = "-static" if profile.link == "static" else "-rdynamic"
-    cxx(*target_flags(profile), *_LINK_FLAGS, mode, *inputs, "-o", program)
+    mode = ["-static"] if profile.link == "static" else []
+    cxx(*target_flags(profile), *_LINK_FLAGS, *mode, *inputs, "-o", program)
 
 
 def _sources() -> Path:

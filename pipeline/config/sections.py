@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..profiles import Architecture, Gpu
+from ..profiles import Architecture, Gpu, Precision
 from .places import Places
 from .values import (
     Connect,
@@ -234,6 +234,7 @@ class Target(Section):
     libc: Literal["musl", "glibc"] | None = None
     link: Literal["static", "dynamic"] | None = None
     accelerator: Gpu | None = None
+    precision: Precision | None = None
     threads: PositiveInt | None = None
     emulator_cpu: str | None = None
 

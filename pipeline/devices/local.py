@@ -13,7 +13,7 @@ from ..bundle import AGENT, Bundle
 from ..errors import DeviceError
 from ..profiles import Profile
 from .device import Device, NotRunnableError
-from .machine import Machine, this_machine
+from .machine import Machine, has_gpu_driver, this_machine
 from .process import AgentProcess
 
 _QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7": "qemu-arm"}
@@ -46,7 +46,8 @@ class Local:
         """There is no link to end."""
 
     def _launcher(self, bundle: Bundle) -> list[str]:
-        require_no_gpu(bundle.manifest.profile, self._device)
+        if not has_gpu_driver():
+            require_no_gpu(bundle.manifest.profile, self._device)
         self.probe().require_fit(bundle, self._device.name)
         return []
 

@@ -1,5 +1,6 @@
 """What a device is, and whether a bundle fits it."""
 
+import ctypes
 import platform
 import re
 import shutil
@@ -108,5 +109,14 @@ def this_machine() -> Machine:
     return Machine.parse(platform.machine(), proc, shutil.disk_usage(tempfile.gettempdir()).free)
 
 
+def has_gpu_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 def default_connect(profile: Profile) -> str:
-    return "local" if profile.accelerator is None and this_machine().runs(profile) else "emulator"
+    runs = this_machine().runs(profile) and (profile.accelerator is None or has_gpu_driver())
+    return "local" if runs else "emulator"

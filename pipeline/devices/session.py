@@ -90,6 +90,17 @@ class Session:
         p50, p99, least = np.percentile(samples, [50, 99, 0]).tolist()
         return Timing(p50, p99, least, tuple(samples.tolist()))
 
+    def time_kernels(self, inputs: Mapping[str, Any], calls: int) -> Array:
+        """For each call and each kernel: its milliseconds, and the elements of its result."""
+        request = wire.encode("input", bind(self._signature, (), inputs))
+        return np.frombuffer(self._ask_model("timing the kernels", "profile", request, calls)).reshape(
+            calls, -1, 2
+        )
+
+    def time_peak(self) -> float:
+        """The milliseconds of the compiled `peak`."""
+        return float(np.frombuffer(self._ask_model("measuring the peak", "peak"))[0])
+
     def close(self) -> None:
         self._is_open = False
         self._resources.close()

@@ -11,12 +11,13 @@ import os
 import tarfile
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from ..bundle import AGENT, MANIFEST, WEIGHTS, Bundle, Manifest
 from ..errors import BundleError
+from ..profiles import Profile
+from .glibc import glibc_files, library_folders
 from .references import qualified
 
 FOLDER = "model"
@@ -38,17 +39,21 @@ def write_image(bundle: Bundle, path: Path, reference: str, max_cases: int) -> s
     manifest = bundle.manifest.model_copy(update={"cases": cases, "files": held})
     platform = _PLATFORMS[manifest.profile.architecture]
 
+    def in_folder(*names: str) -> dict[str, Path | bytes]:
+        return {f"{FOLDER}/{name}": bundle.path / name for name in names}
+
+    # The manifest changes with the weights, so it stays out of the agent's layer.
+    contents: dict[str, Mapping[str, Path | bytes]] = {
+        "C library": glibc_files(manifest.profile),
+        "agent": in_folder(AGENT),
+        "weights": in_folder(WEIGHTS),
+        "reference cases": in_folder(*(case.file for case in cases))
+        | {f"{FOLDER}/{MANIFEST}": manifest.to_bytes()},
+    }
     with tarfile.open(path, "w") as archive:
-        # The manifest changes with the weights, so it stays out of the agent's layer.
-        layers = [
-            _add_layer(archive, bundle, names, extra, path.parent)
-            for names, extra in (
-                ([AGENT], {}),
-                ([WEIGHTS], {}),
-                ([case.file for case in cases], {MANIFEST: manifest.to_bytes()}),
-            )
-        ]
-        config = _add_blob(archive, "config.v1+json", _json(platform | _config(manifest, layers)))
+        parts = {part: _add_layer(archive, files, path.parent) for part, files in contents.items() if files}
+        layers = list(parts.values())
+        config = _add_blob(archive, "config.v1+json", _json(platform | _config(manifest, parts)))
         content = {"schemaVersion": 2, "mediaType": f"{_MEDIA}.manifest.v1+json"}
         image = _add_blob(archive, "manifest.v1+json", _json(content | {"config": config, "layers": layers}))
         annotations = {
@@ -67,11 +72,12 @@ def write_image(bundle: Bundle, path: Path, reference: str, max_cases: int) -> s
     return str(image["digest"])
 
 
-def _config(manifest: Manifest, layers: list[dict[str, Any]]) -> dict[str, Any]:
+def _config(manifest: Manifest, layers: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     return {
         "created": "1970-01-01T00:00:00Z",
         "config": {
             "User": _USER,
+            "Env": _environment(manifest.profile),
             "WorkingDir": f"/{FOLDER}",
             "Entrypoint": [f"/{FOLDER}/{AGENT}"],
             "Cmd": ["serve", "--host", "0.0.0.0", "--port", str(PORT)],
@@ -87,26 +93,30 @@ def _config(manifest: Manifest, layers: list[dict[str, Any]]) -> dict[str, Any]:
                 "edgeship.versions": json.dumps(manifest.versions, sort_keys=True),
             },
         },
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]},
-        "history": [{"created_by": f"edgeship: {part}"} for part in ("agent", "weights", "reference cases")],
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers.values()]},
+        "history": [{"created_by": f"edgeship: {part}"} for part in layers],
     }
 
 
-def _add_layer(
-    archive: tarfile.TarFile, bundle: Bundle, names: list[str], extra: Mapping[str, bytes], scratch: Path
-) -> dict[str, Any]:
+def _environment(profile: Profile) -> list[str]:
+    search = [f"LD_LIBRARY_PATH={':'.join(library_folders(profile))}"] if profile.link == "dynamic" else []
+    # With these, NVIDIA's container runtime mounts the driver and the GPUs.
+    gpu = ["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=compute"] if profile.accelerator else []
+    return search + gpu
+
+
+def _add_layer(archive: tarfile.TarFile, files: Mapping[str, Path | bytes], scratch: Path) -> dict[str, Any]:
     """Layers are not compressed: weights hardly shrink, and gzip's bytes differ between its builds."""
-    with ExitStack() as stack:
-        files: dict[str, IO[bytes]] = {name: io.BytesIO(content) for name, content in extra.items()}
-        files |= {name: stack.enter_context((bundle.path / name).open("rb")) for name in names}
-        blob = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+    with tempfile.TemporaryFile(dir=scratch) as blob:
         with tarfile.open(fileobj=blob, mode="w") as layer:
-            for folder in sorted({PurePosixPath(FOLDER, name).parent for name in files}):
+            for folder in sorted({folder for name in files for folder in PurePosixPath(name).parents[:-1]}):
                 entry = tarfile.TarInfo(str(folder))
                 entry.type, entry.mode = tarfile.DIRTYPE, 0o755
                 layer.addfile(entry)
-            for name in sorted(files):
-                _add(layer, f"{FOLDER}/{name}", files[name], 0o755 if name == AGENT else 0o644)
+            for name, source in sorted(files.items()):
+                is_program = name == f"{FOLDER}/{AGENT}" or name.startswith("lib")
+                with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as content:
+                    _add(layer, name, content, 0o755 if is_program else 0o644)
         return _add_blob(archive, "layer.v1.tar", blob)
 
 

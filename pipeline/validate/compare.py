@@ -10,7 +10,7 @@ from ..tensors import Array
 from .results import Failure
 
 # How much looser than float32's the default tolerances are, for each type of float.
-_LOOSENESS = {"float64": 1, "float32": 1, "float16": 10, "bfloat16": 50}
+_LOOSENESS: dict[str, float] = {"float64": 1, "float32": 1, "float16": 10, "bfloat16": 50}
 _COSINE_ROUNDING = 1e-12
 
 
@@ -32,6 +32,7 @@ class Tolerance:
 def tolerance_for(want: Array, check: Check) -> Tolerance:
     if (factor := _LOOSENESS.get(want.dtype.name)) is None:
         return Tolerance()
+    factor = max(factor, check.looseness)
     largest = float(np.abs(_finite(want.astype(np.float64))).max(initial=0))
     return Tolerance(
         rtol=factor * 1e-3 if check.rtol is None else check.rtol,

@@ -61,6 +61,7 @@ Tolerance ToleranceFor(const Values& want, const Check& check) {
     if (std::isfinite(want[i])) largest = std::max(largest, std::abs(want[i]));
   }
   double factor = want.type.name == "float16" ? 10 : want.type.name == "bfloat16" ? 50 : 1;
+  factor = std::max(factor, check.looseness);
   return {check.rtol.value_or(factor * 1e-3), check.atol.value_or(factor * std::min(1e-3, 1e-4 * largest))};
 }
 

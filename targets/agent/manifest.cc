@@ -35,14 +35,17 @@ Manifest ParseManifest(const Json& json) {
   Json profile = json["profile"];
   manifest.profile = profile["name"].As<std::string>();
   manifest.cpu_features = profile["features"].List<std::string>();
-  manifest.wants_gpu = profile["accelerator"].If<ffi::json::Object>().has_value();
+  if (Json gpu = profile["accelerator"]; gpu.If<ffi::json::Object>()) {
+    manifest.compute_capability = gpu["compute_capability"].As<int>();
+  }
   manifest.threads = profile["threads"].If<int>();
   manifest.signature = ParseSignature(json["signature"]);
   for (const TensorSpec& output : manifest.signature.outputs) {
     Json check = json["checks"][output.name];
     manifest.checks[output.name] = {check["rtol"].If<double>(),         check["atol"].If<double>(),
                                     check["top_k"].If<int64_t>(),       check["min_cosine"].If<double>(),
-                                    check["max_mismatch"].As<double>(), check["elementwise"].As<bool>()};
+                                    check["max_mismatch"].As<double>(), check["elementwise"].As<bool>(),
+                                    check["looseness"].As<double>()};
   }
   for (const Json& entry : json["program"]["parameters"].Elements()) {
     manifest.parameters.push_back(

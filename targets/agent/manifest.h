@@ -16,6 +16,7 @@ struct Check {
   std::optional<double> min_cosine;
   double max_mismatch;
   bool elementwise;
+  double looseness;
 };
 
 struct Parameter {
@@ -37,7 +38,7 @@ struct Manifest {
   std::string folder;
   std::string model, profile;
   std::vector<std::string> cpu_features;
-  bool wants_gpu;
+  std::optional<int> compute_capability;  // of the GPU, where the model needs one
   std::optional<int> threads;
   Signature signature;
   std::map<std::string, Check> checks;

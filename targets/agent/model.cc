@@ -13,13 +13,13 @@ namespace edgeship {
 namespace ffi = tvm::ffi;
 
 Model::Model(Manifest manifest)
-    : manifest_(std::move(manifest)), device_(manifest_.wants_gpu ? DLDevice{kDLCUDA, 0} : kHost) {
+    : manifest_(std::move(manifest)), device_(manifest_.compute_capability ? DLDevice{kDLCUDA, 0} : kHost) {
   RequireHardware();
   StartVirtualMachine();
   PrepareParameters();
 }
 
-void Model::RequireHardware() const {
+void Model::RequireHardware() {
   std::string lacking;
   for (const std::string& feature : manifest_.cpu_features) {
     if (!CpuHas(feature)) lacking += (lacking.empty() ? "`" : ", `") + feature + "`";
@@ -29,9 +29,12 @@ void Model::RequireHardware() const {
                                   ") needs CPU features that the device lacks: ", lacking,
                                   "\n  `edgeship doctor` names the profile that fits the device."));
   }
-  if (!tvm::runtime::DeviceAPI::Get(device_, /*allow_missing=*/true)) {
-    throw std::runtime_error("this bundle needs a GPU, and the agent was built without support for one");
-  }
+  if (!manifest_.compute_capability) return;
+#ifdef EDGESHIP_CUDA
+  gpu_ = OpenGpu(manifest_);
+#else
+  throw BundleError("the manifest asks for a GPU, and the agent was built for a CPU");
+#endif
 }
 
 void Model::StartVirtualMachine() {
@@ -61,17 +64,34 @@ ffi::Any Model::CallFunction(const std::string& name, const Call& arguments) {
   return result;
 }
 
-Model::Call Model::Bind(const NamedTensors& inputs) const {
-  Call call;
-  for (const Tensor& input : manifest_.signature.Bind(inputs)) call.push_back(OnDevice(input, device_));
+Model::Call Model::Bind(const NamedTensors& inputs) {
+  std::vector<Tensor> bound = manifest_.signature.Bind(inputs);
+  if (gpu_) bound = gpu_->Stage(bound);
+  Call call(bound.begin(), bound.end());
   call.insert(call.end(), parameters_.begin(), parameters_.end());
   return call;
 }
 
-std::vector<Tensor> Model::Invoke(const Call& call) {
+std::vector<Tensor> Model::RunMain(const Call& call) {
   for (auto* allocator : vm_->allocators) dynamic_cast<MemoryPool&>(*allocator).BeginCall();
   auto returned = CallFunction("main", call).cast<ffi::Array<Tensor>>();
-  std::vector<Tensor> outputs(returned.begin(), returned.end());
+  return {returned.begin(), returned.end()};
+}
+
+void Model::InvokeWatched(const Call& call, const std::function<void(bool, const DLTensor&)>& watch) {
+  // TVM passes the function, its name, whether it is yet to run, its result, and then its arguments.
+  vm_->SetInstrument(ffi::Function::FromPacked([&](ffi::PackedArgs words, ffi::Any*) {
+    const auto name = words[1].cast<std::string>();
+    if (name.starts_with("vm.") || name.starts_with("shape_func")) return;
+    tvm::runtime::DeviceAPI::Get(device_)->StreamSync(device_, nullptr);
+    watch(!words[2].cast<bool>(), *words[words.size() - 1].cast<DLTensor*>());
+  }));
+  std::shared_ptr<void> stop(nullptr, [this](void*) { vm_->SetInstrument(nullptr); });
+  RunMain(call);
+}
+
+std::vector<Tensor> Model::Invoke(const Call& call) {
+  std::vector<Tensor> outputs = gpu_ ? gpu_->Run([&] { return RunMain(call); }) : RunMain(call);
   const auto& guards = manifest_.guards;
   if (outputs.size() != manifest_.signature.outputs.size() + !guards.empty()) {
     throw BundleError("the model's code returns other outputs than its manifest lists");

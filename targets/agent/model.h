@@ -4,8 +4,10 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/runtime/vm/vm.h>
 
+#include <functional>
 #include <vector>
 
+#include "gpu.h"
 #include "manifest.h"
 
 namespace edgeship {
@@ -16,26 +18,33 @@ class Model {
   // The arguments of the compiled `main`, on the model's device.
   using Call = std::vector<tvm::ffi::Any>;
 
-  // Checks the CPU and the weights' digest, and prepares the parameters.
+  // Checks the CPU, the GPU and the weights' digest, and prepares the parameters.
   explicit Model(Manifest manifest);
 
   const Manifest& manifest() const { return manifest_; }
 
   // These throw InputError for inputs that do not fit the signature or that trip a guard.
   NamedTensors Run(const NamedTensors& inputs);
-  Call Bind(const NamedTensors& inputs) const;
+  Call Bind(const NamedTensors& inputs);  // The result lasts until the next Bind or Run.
 
   // Returns when the device is done. The outputs stay on it, in the signature's order.
   std::vector<Tensor> Invoke(const Call& call);
 
+  // Runs the kernels one by one, and calls `watch` before and after each.
+  void InvokeWatched(const Call& call, const std::function<void(bool has_run, const DLTensor& result)>& watch);
+
+  // Calls a compiled function, and waits for the device.
+  tvm::ffi::Any CallFunction(const std::string& name, const Call& arguments);
+
  private:
-  void RequireHardware() const;
+  void RequireHardware();
   void StartVirtualMachine();
   void PrepareParameters();
-  tvm::ffi::Any CallFunction(const std::string& name, const Call& arguments);
+  std::vector<Tensor> RunMain(const Call& call);
 
   Manifest manifest_;
   DLDevice device_;
+  std::unique_ptr<Gpu> gpu_;
   tvm::ffi::Any vm_module_;  // owns vm_
   tvm::runtime::vm::VirtualMachine* vm_ = nullptr;
   Call parameters_;

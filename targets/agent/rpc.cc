@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "json.h"
+#include "profile.h"
 #include "runtime/rpc/rpc_endpoint.h"
 #include "safetensors.h"
 #include "threads.h"
@@ -38,6 +39,10 @@ NamedTensors InputsIn(const ffi::Bytes& request) {
   return SafetensorsReader(std::string_view(request.data(), request.size())).ReadAll("input/");
 }
 
+std::string Packed(const std::vector<double>& numbers) {
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(double)};
+}
+
 // Milliseconds for each call, as doubles. It stops after `calls`, or once `seconds` are spent, but makes at
 // least one warm-up call and one timed call.
 std::string TimeCalls(Model& model, const NamedTensors& inputs, int64_t warmup, int64_t calls,
@@ -55,8 +60,7 @@ std::string TimeCalls(Model& model, const NamedTensors& inputs, int64_t warmup, 
     return samples;
   };
   sample(warmup, seconds * 250);
-  std::vector<double> samples = sample(calls, seconds * 1000);
-  return {reinterpret_cast<const char*>(samples.data()), samples.size() * sizeof(double)};
+  return Packed(sample(calls, seconds * 1000));
 }
 
 // A reply is bytes; a string instead says why the inputs were refused.
@@ -95,7 +99,15 @@ void ServeRpc(Model& model) {
   auto time = [&model](ffi::Bytes request, int64_t warmup, int64_t calls, double seconds) {
     return BytesOrRefusal([&] { return TimeCalls(model, InputsIn(request), warmup, calls, seconds); });
   };
-  ffi::reflection::GlobalDef().def("edgeship.run", run).def("edgeship.time", time);
+  auto profile = [&model](ffi::Bytes request, int64_t calls) {
+    return BytesOrRefusal([&] { return Packed(TimeKernels(model, InputsIn(request), calls)); });
+  };
+  auto peak = [&model] { return BytesOrRefusal([&] { return Packed({TimePeak(model)}); }); };
+  ffi::reflection::GlobalDef()
+      .def("edgeship.run", run)
+      .def("edgeship.time", time)
+      .def("edgeship.profile", profile)
+      .def("edgeship.peak", peak);
 
   auto channel = std::make_unique<StdioChannel>();
   channel->Send(kRpcMarker.data(), kRpcMarker.size());
