@@ -107,8 +107,14 @@ def load_profile(name_or_path: str | os.PathLike[str], overrides: Mapping[str, A
     try:
         return Profile.model_validate({"name": Path(text).stem, **fields, **(overrides or {})})
     except ValidationError as error:
-        faults = "".join(f"\n  {'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        faults = "".join(f"\n  {_fault(each)}" for each in error.errors())
         raise ConfigError(f"the profile {text} is not valid{faults}") from None
+
+
+def _fault(error: Mapping[str, Any]) -> str:
+    return (
+        f"{'.'.join(map(str, error['loc']))}: {error['msg']}" if error["loc"] else str(error["ctx"]["error"])
+    )
 
 
 def _read(name: str, content: bytes) -> dict[str, Any]:

@@ -32,6 +32,6 @@ def glibc_files(profile: Profile) -> dict[str, Path]:
             licence = Path("/usr/share/doc", package, "copyright")
             return files | ({"usr/share/doc/libc6/copyright": licence} if licence.is_file() else {})
     raise ToolError(
-        f"an image for the profile {profile.name} carries glibc for {profile.architecture}, which is missing\n"
+        f"an image for {profile.name} carries glibc for {profile.architecture}, which is missing\n"
         f"  On Debian or Ubuntu, run `sudo apt-get install {cross_package}`."
     )

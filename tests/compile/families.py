@@ -234,6 +234,13 @@ def arithmetic(sheet):
         }.items():
             sheet.expect(f"exact {name} {dtype}", ops.apply(name, column, node), function(c, x))
         sheet.expect("exact to bool", ops.cast(node, "bool"), x.bool())
+    node, x = sheet.tensor(19, dtype="bool", values=np.arange(19) % 3 == 0)
+    column, c = ops.reshape(node, [19, 1]), x[:, None]
+    for name in ("eq", "ne", "lt", "le", "and", "or", "xor", "max", "min"):
+        function = getattr(torch, f"logical_{name}" if name in ("and", "or", "xor") else name)
+        sheet.expect(f"{name} bool", ops.apply(name, column, node), function(c, x))
+    for dtype in ("float16", "bfloat16", "float64", "int16"):
+        sheet.expect(f"bool to {dtype}", ops.cast(node, dtype), x.to(getattr(torch, dtype)))
     for dtype in ("int8", "uint8", "int32", "int64"):
         limits = np.iinfo(dtype)
         values = np.array([0, 1, -1, 7, -7, 33, 64, limits.min, limits.max]).astype(dtype)

@@ -35,6 +35,11 @@ def _logical(
     return lambda first, second: combine(on_bool if first.dtype == "bool" else on_bits, first, second)
 
 
+def _as_bytes(mask: Expr) -> Expr:
+    """TVM takes a comparison of masks for one of floats."""
+    return tirx.Cast(vector_type("uint8", mask.ty.dtype.lanes), mask)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     expr: Expr
@@ -49,7 +54,7 @@ class Value:
     __mod__ = _operator(tirx.Mod)  # takes the dividend's sign
     __lshift__, __rshift__ = _operator(tirx.LShift), _operator(tirx.RShift)
     __and__, __or__ = _logical(tirx.And, tirx.BitwiseAnd), _logical(tirx.Or, tirx.BitwiseOr)
-    __xor__ = _logical(tirx.NE, tirx.BitwiseXor)
+    __xor__ = _logical(lambda a, b: tirx.NE(_as_bytes(a), _as_bytes(b)), tirx.BitwiseXor)
     __lt__, __le__ = _operator(tirx.LT, "bool"), _operator(tirx.LE, "bool")
     __gt__, __ge__ = _operator(tirx.GT, "bool"), _operator(tirx.GE, "bool")
 
