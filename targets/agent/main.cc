@@ -9,6 +9,7 @@
 
 #include "check.h"
 #include "errors.h"
+#include "profile.h"
 #include "rpc.h"
 #include "thread_pool.h"
 #include "threads.h"
@@ -22,6 +23,7 @@ constexpr int kMostThreads = 1024;
 constexpr std::string_view kUsage = R"(usage: agent COMMAND [--bundle DIR] [--threads N]
 
   check [--json]   run the reference cases, and compare with PyTorch's outputs
+  time             print the latency on the first reference case, as JSON
   rpc              speak TVM RPC on stdin and stdout
 
   --bundle DIR     where the bundle is; by default, beside this program
@@ -64,7 +66,7 @@ Options ParseOptions(std::span<char*> words) {
       options.json = true;
     } else if (word == "--help" || word == "-h") {
       options.help = true;
-    } else if (options.command.empty() && (word == "check" || word == "rpc")) {
+    } else if (options.command.empty() && (word == "check" || word == "time" || word == "rpc")) {
       options.command = word;
     } else {
       throw UsageError(Text("unknown argument `", word, "`"));
@@ -98,6 +100,10 @@ ExitStatus RunCommand(const Options& options) {
   }
   if (options.command == "check")
     return ReportCheck(LoadModel(options), options.json) ? kPassed : kCheckFailed;
+  if (options.command == "time") {
+    ReportLatency(LoadModel(options));
+    return kPassed;
+  }
   ExitOnHangUp();
   ServeRpc(LoadModel(options));
   return kPassed;

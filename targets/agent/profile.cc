@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <iostream>
+
+#include "json.h"
+#include "safetensors.h"
 
 namespace edgeship {
 namespace {
@@ -18,6 +22,35 @@ class Stopwatch {
 };
 
 }  // namespace
+
+std::vector<double> TimeCalls(Model& model, const NamedTensors& inputs, int64_t warmup, int64_t calls,
+                              double seconds) {
+  const Model::Call call = model.Bind(inputs);
+  auto sample = [&](int64_t count, double budget_ms) {
+    std::vector<double> samples;
+    do {
+      const Stopwatch stopwatch;
+      model.Invoke(call);
+      samples.push_back(stopwatch.Milliseconds());
+      budget_ms -= samples.back();
+    } while (std::ssize(samples) < count && budget_ms > 0);
+    return samples;
+  };
+  sample(warmup, seconds * 250);
+  return sample(calls, seconds * 1000);
+}
+
+void ReportLatency(Model& model) {
+  constexpr int kWarmUp = 200, kCalls = 200, kSeconds = 2;
+  const Manifest& manifest = model.manifest();
+  if (manifest.cases.empty()) throw BundleError("the bundle has no reference case to time");
+  File file(manifest.VerifiedPath(manifest.cases[0].file));
+  auto samples = TimeCalls(model, SafetensorsReader(file).ReadAll("input/"), kWarmUp, kCalls, kSeconds);
+  std::ranges::sort(samples);
+  std::cout << ffi::json::Stringify(ffi::json::Object{{"p50_ms", samples[samples.size() / 2]},
+                                                      {"p99_ms", samples[samples.size() * 99 / 100]}})
+            << std::endl;
+}
 
 std::vector<double> TimeKernels(Model& model, const NamedTensors& inputs, int64_t calls) {
   const Model::Call call = model.Bind(inputs);

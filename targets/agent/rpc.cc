@@ -4,8 +4,6 @@
 #include <tvm/ffi/reflection/registry.h>
 #include <unistd.h>
 
-#include <chrono>
-
 #include "json.h"
 #include "profile.h"
 #include "runtime/rpc/rpc_endpoint.h"
@@ -43,26 +41,6 @@ std::string Packed(const std::vector<double>& numbers) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(double)};
 }
 
-// Milliseconds for each call, as doubles. It stops after `calls`, or once `seconds` are spent, but makes at
-// least one warm-up call and one timed call.
-std::string TimeCalls(Model& model, const NamedTensors& inputs, int64_t warmup, int64_t calls,
-                      double seconds) {
-  const Model::Call call = model.Bind(inputs);
-  auto sample = [&](int64_t count, double budget_ms) {
-    std::vector<double> samples;
-    do {
-      auto start = std::chrono::steady_clock::now();
-      model.Invoke(call);
-      samples.push_back(
-          std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
-      budget_ms -= samples.back();
-    } while (std::ssize(samples) < count && budget_ms > 0);
-    return samples;
-  };
-  sample(warmup, seconds * 250);
-  return Packed(sample(calls, seconds * 1000));
-}
-
 // A reply is bytes; a string instead says why the inputs were refused.
 template <typename Work>
 ffi::Any BytesOrRefusal(Work work) {
@@ -97,7 +75,8 @@ void ServeRpc(Model& model) {
     });
   };
   auto time = [&model](ffi::Bytes request, int64_t warmup, int64_t calls, double seconds) {
-    return BytesOrRefusal([&] { return TimeCalls(model, InputsIn(request), warmup, calls, seconds); });
+    return BytesOrRefusal(
+        [&] { return Packed(TimeCalls(model, InputsIn(request), warmup, calls, seconds)); });
   };
   auto profile = [&model](ffi::Bytes request, int64_t calls) {
     return BytesOrRefusal([&] { return Packed(TimeKernels(model, InputsIn(request), calls)); });
