@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import progress, store
 from ..profiles import Profile
-from .toolchain import cxx, package_folder, target_flags
+from .toolchain import cxx, package_folder, target_flags, zig
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi", "ziglang")
 _FLAGS = (
@@ -22,6 +22,7 @@ _FLAGS = (
     "-DTVM_FFI_USE_LIBBACKTRACE=0",
     "-DTVM_FFI_BACKTRACE_ON_SEGFAULT=0",
 )
+_HTTP_FLAGS = ("-OReleaseSafe", "-fstrip", "-fPIC", "-ffunction-sections")
 _TVM_FLAGS = ("-Os", "-w")
 _AGENT_FLAGS = ("-O2", "-Wall", "-Werror", "-Wno-nullability-completeness", "-ffp-contract=off")
 # The level picks the build of zig's own C library: at -Os its memcpy is 22 times slower.
@@ -42,7 +43,11 @@ def link_library(object_path: Path, profile: Profile, library_path: Path) -> Non
 def runtime_digest(profile: Profile) -> str:
     """Covers all that shapes the agent, but for the model's code."""
     return _digest(
-        _tvm_digest(profile), store.source_digest(_sources()), *_agent_flags(profile), *_LINK_FLAGS
+        _tvm_digest(profile),
+        store.source_digest(_sources()),
+        *_agent_flags(profile),
+        *_HTTP_FLAGS,
+        *_LINK_FLAGS,
     )
 
 
@@ -52,7 +57,19 @@ def runtime_objects(profile: Profile) -> list[Path]:
         tvm = pool.submit(_cached, "runtime", _tvm_digest(profile), _compile_tvm, profile)
         agent = _cached("agent", runtime_digest(profile), _compile_agent, profile)
         # TVM's static initialisers must run before ours.
-        return [*tvm.result(), *agent]
+        return [*tvm.result(), *agent, *http_objects(profile)]
+
+
+def http_objects(profile: Profile) -> list[Path]:
+    """The HTTP parser of zig's standard library."""
+    sources = store.source_digest(_sources() / "http")
+    digest = _digest(*_versions(), sources, *target_flags(profile), *_HTTP_FLAGS)
+    return _cached("http", digest, _compile_http, profile)
+
+
+def _compile_http(profile: Profile, folder: Path) -> None:
+    source = _sources() / "http" / "syntax.zig"
+    zig("build-obj", source, *target_flags(profile), *_HTTP_FLAGS, f"-femit-bin={folder / 'http.o'}")
 
 
 def _cached(kind: str, digest: str, build: Callable[[Profile, Path], None], profile: Profile) -> list[Path]:
@@ -90,6 +107,7 @@ def _compile_agent(profile: Profile, folder: Path) -> None:
     sources = sorted(_sources().glob("*.cc")) + sorted(
         _sources().glob("cuda/*.cc") if profile.accelerator else ()
     )
+    sources += sorted(_sources().glob("serve/*.cc"))
     others = [f"--include={source}" for source in sources if source != main]
     # zig's own cache hashes included files only after compiling, so an edit meanwhile would leave it stale.
     version = f"-DEDGESHIP_RUNTIME_{runtime_digest(profile)}"

@@ -11,6 +11,7 @@
 #include "errors.h"
 #include "profile.h"
 #include "rpc.h"
+#include "serve/serve.h"
 #include "thread_pool.h"
 #include "threads.h"
 
@@ -22,29 +23,64 @@ enum ExitStatus { kPassed = 0, kCheckFailed = 1, kBadUsage = 2, kDeviceFailed = 
 constexpr int kMostThreads = 1024;
 constexpr std::string_view kUsage = R"(usage: agent COMMAND [--bundle DIR] [--threads N]
 
+  serve            check, then answer the Open Inference Protocol v2 over HTTP
   check [--json]   run the reference cases, and compare with PyTorch's outputs
   time             print the latency on the first reference case, as JSON
   rpc              speak TVM RPC on stdin and stdout
 
   --bundle DIR     where the bundle is; by default, beside this program
   --threads N      by default the target's `threads`, else every usable core
+
+serve also takes:
+  --host H              by default $EDGESHIP_HOST, else 127.0.0.1
+  --port P              8000; 0 picks a free one
+  --token-file FILE     require this bearer token; by default $EDGESHIP_TOKEN, else none
+  --standby             check first, then wait for the port to be free
+  --max-body-mb N       64, or more where the model's inputs need it
+  --max-connections N   1024
+  --max-queue N         256 requests that wait for the model
+  --idle-seconds N      60
 )";
 
 struct Options {
   std::string command;
   std::optional<std::string> bundle;
   std::optional<int> threads;
+  ServeOptions serve;
   bool json = false;
   bool help = false;
 };
 
-int ParseThreads(const std::string& text) {
-  int threads = 0;
+int ParseNumber(const std::string& flag, const std::string& text, int least, int most) {
+  int number = least - 1;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, threads).ptr != end || threads < 1 || threads > kMostThreads) {
-    throw UsageError(Text("--threads takes a number from 1 to ", kMostThreads, ", not `", text, "`"));
+  if (std::from_chars(text.data(), end, number).ptr != end || number < least || number > most) {
+    throw UsageError(Text(flag, " takes a number from ", least, " to ", most, ", not `", text, "`"));
   }
-  return threads;
+  return number;
+}
+
+// False if the flag is not one of `serve`'s.
+bool ParseServeOption(const std::string& flag, const std::function<std::string()>& value,
+                      ServeOptions& options) {
+  if (flag == "--host") {
+    options.host = value();
+  } else if (flag == "--port") {
+    options.port = ParseNumber(flag, value(), 0, 65535);
+  } else if (flag == "--token-file") {
+    options.token_file = value();
+  } else if (flag == "--max-body-mb") {
+    options.body_mb = ParseNumber(flag, value(), 1, 2047);
+  } else if (flag == "--max-connections") {
+    options.connections = ParseNumber(flag, value(), 1, 65535);
+  } else if (flag == "--max-queue") {
+    options.queue = ParseNumber(flag, value(), 0, 65535);
+  } else if (flag == "--idle-seconds") {
+    options.idle_seconds = ParseNumber(flag, value(), 1, 86400);
+  } else {
+    return false;
+  }
+  return true;
 }
 
 Options ParseOptions(std::span<char*> words) {
@@ -61,14 +97,17 @@ Options ParseOptions(std::span<char*> words) {
     if (flag == "--bundle") {
       options.bundle = value();
     } else if (flag == "--threads") {
-      options.threads = ParseThreads(value());
+      options.threads = ParseNumber(flag, value(), 1, kMostThreads);
     } else if (word == "--json") {
       options.json = true;
     } else if (word == "--help" || word == "-h") {
       options.help = true;
-    } else if (options.command.empty() && (word == "check" || word == "time" || word == "rpc")) {
+    } else if (options.command.empty() &&
+               (word == "serve" || word == "check" || word == "time" || word == "rpc")) {
       options.command = word;
-    } else {
+    } else if (options.command == "serve" && word == "--standby") {
+      options.serve.standby = true;
+    } else if (options.command != "serve" || !ParseServeOption(flag, value, options.serve)) {
       throw UsageError(Text("unknown argument `", word, "`"));
     }
   }
@@ -83,20 +122,32 @@ std::string OwnPath() {
   return resolved ? resolved.get() : started_as;
 }
 
-// Never freed: the process ends with the model, and need not wait for its memory to be taken apart.
-Model& LoadModel(const Options& options) {
+Manifest ReadManifest(const Options& options) {
   const std::string program = OwnPath();
   Manifest manifest = Manifest::Read(options.bundle.value_or(program.substr(0, program.rfind('/'))));
   // Kernels trust the manifest's shapes, so it must be this very program's.
   manifest.Verify("agent", program);
+  return manifest;
+}
+
+// Never freed: the process ends with the model, and need not wait for its memory to be taken apart.
+Model& LoadModel(Manifest manifest, const Options& options) {
   StartThreadPool(options.threads.value_or(manifest.threads.value_or(UsableCores())));
   return *new Model(std::move(manifest));
 }
+
+Model& LoadModel(const Options& options) { return LoadModel(ReadManifest(options), options); }
 
 ExitStatus RunCommand(const Options& options) {
   if (options.help) {
     std::cout << kUsage << std::flush;
     return kPassed;
+  }
+  if (options.command == "serve") {
+    StopOnSignals();
+    const Manifest manifest = ReadManifest(options);
+    Serve(
+        manifest, [&]() -> Model& { return LoadModel(manifest, options); }, options.serve);
   }
   if (options.command == "check")
     return ReportCheck(LoadModel(options), options.json) ? kPassed : kCheckFailed;

@@ -55,6 +55,9 @@ Manifest ParseManifest(const Json& json) {
   for (const Json& entry : json["cases"].Elements()) {
     manifest.cases.push_back({entry["name"].As<std::string>(), entry["file"].As<std::string>()});
   }
+  for (const auto& [tool, version] : json["versions"].Members()) {
+    if (tool == "edgeship") manifest.edgeship_version = version.As<std::string>();
+  }
   manifest.warnings = json["warnings"].List<std::string>();
   for (const auto& [file, digest] : json["files"].Members())
     manifest.digests[file] = digest.As<std::string>();
@@ -75,6 +78,7 @@ Manifest Manifest::Read(const std::string& folder) {
     if (format <= kBundleFormat) {
       Manifest manifest = ParseManifest(json);
       manifest.folder = folder;
+      manifest.digest = FileDigest(file);
       return manifest;
     }
   } catch (const std::exception& error) {

@@ -36,6 +36,8 @@ struct Manifest {
   void Verify(const std::string& file, const std::string& path) const;
 
   std::string folder;
+  std::string digest;  // of manifest.json, and so of every file
+  std::string edgeship_version;
   std::string model, profile;
   std::vector<std::string> cpu_features;
   std::optional<int> compute_capability;  // of the GPU, where the model needs one

@@ -1,0 +1,109 @@
+#include "endpoints.h"
+
+#include <strings.h>
+
+#include "inference.h"
+#include "wire_types.h"
+
+namespace edgeship {
+namespace {
+
+ffi::json::Array DescribeTensors(const std::vector<TensorSpec>& specs) {
+  ffi::json::Array list;
+  for (const TensorSpec& spec : specs) {
+    ffi::json::Array shape;
+    for (const Size& size : spec.shape) shape.push_back(size.fixed.value_or(-1));
+    const std::string datatype(WireTypeNamed(spec.dtype).datatype);
+    list.push_back(ffi::json::Object{{"name", spec.name}, {"datatype", datatype}, {"shape", shape}});
+  }
+  return list;
+}
+
+// Its time does not tell how much of the token was right.
+bool IsToken(std::string_view given, std::string_view token) {
+  volatile int differs = given.size() != token.size();
+  for (size_t i = 0; i < given.size(); ++i) differs = differs | (given[i] ^ token[i % token.size()]);
+  return !differs;
+}
+
+}  // namespace
+
+Endpoints::Endpoints(const Manifest& manifest, std::string token, const std::string& release)
+    : model_(manifest.model), bundle_digest_(manifest.digest), token_(std::move(token)) {
+  if (!release.empty()) release_header_ = "Edgeship-Release: " + release + "\r\n";
+  using ffi::json::Array, ffi::json::Object;
+  const Object about{{"model", model_}, {"profile", manifest.profile}, {"bundle_digest", bundle_digest_}};
+  server_metadata_ = ffi::json::Stringify(Object{{"name", "edgeship"},
+                                                 {"version", manifest.edgeship_version},
+                                                 {"extensions", Array{"binary_tensor_data"}},
+                                                 {"parameters", about}});
+  model_metadata_ = ffi::json::Stringify(Object{{"name", model_},
+                                                {"versions", Array{kModelVersion}},
+                                                {"platform", "edgeship_tvm"},
+                                                {"inputs", DescribeTensors(manifest.signature.inputs)},
+                                                {"outputs", DescribeTensors(manifest.signature.outputs)},
+                                                {"parameters", about}});
+  paths_ = {{"/v2", {Endpoint::kServer, "metadata", "GET"}},
+            {"/v2/health/live", {Endpoint::kLive, "live", "GET"}},
+            {"/v2/health/ready", {Endpoint::kReady, "ready", "GET"}},
+            {"/metrics", {Endpoint::kMetrics, "metrics", "GET"}}};
+  const std::string root = "/v2/models/" + model_;
+  for (const std::string& path : {root, root + "/versions/" + kModelVersion}) {
+    paths_[path] = {Endpoint::kModel, "metadata", "GET"};
+    paths_[path + "/ready"] = {Endpoint::kReady, "ready", "GET"};
+    paths_[path + "/infer"] = {Endpoint::kInfer, "infer", "POST"};
+  }
+}
+
+Endpoint Endpoints::Find(const Request& request) const {
+  const std::string& path = request.path;
+  const auto found = paths_.find(path.substr(0, path.size() - path.ends_with('/')));
+  return found == paths_.end() ? Endpoint{} : found->second;
+}
+
+void Endpoints::Authorize(const Request& request, Endpoint endpoint) const {
+  // Orchestrators probe health with no credentials.
+  if (token_.empty() || endpoint.kind == Endpoint::kLive || endpoint.kind == Endpoint::kReady) return;
+  constexpr std::string_view kScheme = "Bearer ";
+  const std::string& given = request.authorization;
+  if (strncasecmp(given.c_str(), kScheme.data(), kScheme.size()) != 0) {
+    throw Refusal(401, "this server needs the header `Authorization: Bearer TOKEN`");
+  }
+  if (!IsToken(std::string_view(given).substr(kScheme.size()), token_))
+    throw Refusal(401, "the token is wrong");
+}
+
+std::optional<Response> Endpoints::Answer(const Request& request, Endpoint endpoint, bool ready,
+                                          const Metrics& metrics) const {
+  if (endpoint.kind == Endpoint::kOther) {
+    return ErrorResponse(404, Text("nothing is at ", request.path, "; this server has the model /v2/models/",
+                                   model_, ", in version ", kModelVersion));
+  }
+  if ((request.method == "HEAD" ? "GET" : request.method) != endpoint.method) {
+    Response response =
+        ErrorResponse(405, Text(request.path, " takes ", endpoint.method, ", and not ", request.method));
+    response.headers = Text("Allow: ", endpoint.method, "\r\n");
+    return response;
+  }
+  if (!ready && (endpoint.kind == Endpoint::kReady || endpoint.kind == Endpoint::kInfer)) {
+    return ErrorResponse(503, "the model is still being loaded and checked");
+  }
+  switch (endpoint.kind) {
+    case Endpoint::kLive:
+      return Response{200, R"({"live":true})"};
+    case Endpoint::kReady:
+      return Response{200, ffi::json::Stringify(ffi::json::Object{{"name", model_}, {"ready", true}}),
+                      "application/json", release_header_};
+    case Endpoint::kServer:
+      return Response{200, server_metadata_};
+    case Endpoint::kModel:
+      return Response{200, model_metadata_};
+    case Endpoint::kMetrics:
+      return Response{200, metrics.Print(model_, bundle_digest_, ready),
+                      "text/plain; version=0.0.4; charset=utf-8"};
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace edgeship

@@ -1,0 +1,39 @@
+// The server's paths, and the answers that need no inference.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "../manifest.h"
+#include "messages.h"
+#include "metrics.h"
+
+namespace edgeship {
+
+struct Endpoint {
+  enum Kind { kLive, kReady, kServer, kModel, kInfer, kMetrics, kOther } kind = kOther;
+  std::string_view label = "other";
+  std::string_view method;
+};
+
+class Endpoints {
+ public:
+  // With an empty token, none is required. A rollout knows its own process by the release, if there is one.
+  Endpoints(const Manifest& manifest, std::string token, const std::string& release);
+
+  Endpoint Find(const Request& request) const;
+
+  // Needs only the request's head. Throws Refusal.
+  void Authorize(const Request& request, Endpoint endpoint) const;
+
+  // Empty where it is the model's turn.
+  std::optional<Response> Answer(const Request& request, Endpoint endpoint, bool ready,
+                                 const Metrics& metrics) const;
+
+ private:
+  std::string model_, bundle_digest_, token_, release_header_;
+  std::string server_metadata_, model_metadata_;
+  std::map<std::string, Endpoint> paths_;
+};
+
+}  // namespace edgeship

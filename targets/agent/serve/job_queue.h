@@ -1,0 +1,84 @@
+// Between the server's thread, which never waits, and the model's, which takes one request at a time.
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "messages.h"
+#include "sockets.h"
+
+namespace edgeship {
+
+struct Job {
+  uint64_t connection;
+  Request request;
+  Response response;
+  std::optional<double> inference_seconds;  // empty if the model gave no answer
+};
+
+class JobQueue {
+ public:
+  // For the server.
+  void Submit(Job job) {
+    {
+      std::lock_guard lock(mutex_);
+      waiting_.push_back(std::move(job));
+    }
+    submitted_.notify_one();
+  }
+
+  // Whether the connection's job was still waiting.
+  bool Withdraw(uint64_t connection) {
+    std::lock_guard lock(mutex_);
+    return std::erase_if(waiting_, [&](const Job& job) { return job.connection == connection; }) > 0;
+  }
+
+  std::vector<Job> TakeFinished() {
+    eventfd_t count;
+    eventfd_read(bell_.get(), &count);
+    std::lock_guard lock(mutex_);
+    return std::exchange(finished_, {});
+  }
+
+  // Readable when a job has finished, or after Ring.
+  int bell() const { return bell_.get(); }
+
+  // For the model.
+  Job Next() {
+    std::unique_lock lock(mutex_);
+    submitted_.wait(lock, [this] { return !waiting_.empty(); });
+    Job job = std::move(waiting_.front());
+    waiting_.pop_front();
+    return job;
+  }
+
+  void Finish(Job job) {
+    {
+      std::lock_guard lock(mutex_);
+      finished_.push_back(std::move(job));
+    }
+    Ring();
+  }
+
+  // Safe in a signal handler.
+  void Ring() const { eventfd_write(bell_.get(), 1); }
+
+  std::atomic<bool> ready = false;     // the model has passed its cases, and takes jobs
+  std::atomic<bool> stopping = false;  // a signal has come
+
+ private:
+  Descriptor bell_ = Descriptor::Checked(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "make an eventfd");
+  std::mutex mutex_;
+  std::condition_variable submitted_;
+  std::deque<Job> waiting_;
+  std::vector<Job> finished_;
+};
+
+}  // namespace edgeship

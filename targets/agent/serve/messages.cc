@@ -1,0 +1,135 @@
+#include "messages.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "../json.h"
+
+namespace edgeship {
+
+Response ErrorResponse(int status, std::string message) {
+  // A message may quote the request, which can hold any bytes and any number of them.
+  constexpr size_t kLongestMessage = 2000;
+  if (message.size() > kLongestMessage) message.replace(kLongestMessage, std::string::npos, "...");
+  if (!syntax::IsUtf8(message))
+    std::ranges::replace_if(
+        message, [](char byte) { return byte & 0x80; }, '?');
+  Response response{status, ffi::json::Stringify(ffi::json::Object{{"error", message}})};
+  if (status == 401) response.headers = "WWW-Authenticate: Bearer\r\n";
+  if (status == 503) response.headers = "Retry-After: 1\r\n";
+  return response;
+}
+
+std::string HeadText(const Response& response, bool keep_alive) {
+  std::string text = "HTTP/1.1 " + std::to_string(response.status) + " ";
+  text += syntax::View(syntax::edgeship_http_reason(response.status));
+  text += "\r\nContent-Type: ";
+  text += response.content_type;
+  text += "\r\nContent-Length: " + std::to_string(response.body.size());
+  text += keep_alive ? "\r\nConnection: keep-alive\r\n" : "\r\nConnection: close\r\n";
+  return text + response.headers + "\r\n";
+}
+
+Request RequestReader::Take() {
+  part_ = Part::kHead;
+  head_.clear();
+  syntax::edgeship_http_begin_head(&scanner_, /*is_trailer=*/false);
+  return std::exchange(request_, {});
+}
+
+RequestReader::Event RequestReader::Feed(std::string_view& bytes) {
+  while (part_ != Part::kEnd) {
+    if (bytes.empty()) return Event::kNeedsMore;
+    switch (part_) {
+      case Part::kHead:
+        // Some clients end a body with a line break that its length does not count.
+        if (head_.empty()) bytes.remove_prefix(std::min(bytes.find_first_not_of("\r\n"), bytes.size()));
+        if (!ScanHead(bytes)) break;
+        ParseHead();
+        return Event::kHead;
+      case Part::kBody:
+        if (ReadExpected(bytes)) part_ = Part::kEnd;
+        break;
+      case Part::kChunkSize:
+        ScanChunkSize(bytes);
+        break;
+      case Part::kChunk:
+        if (!ReadExpected(bytes)) break;
+        syntax::edgeship_http_begin_chunk(&scanner_, /*is_first=*/false);
+        part_ = Part::kChunkSize;
+        break;
+      default:
+        if (ScanHead(bytes)) part_ = Part::kEnd;
+    }
+  }
+  return Event::kComplete;
+}
+
+bool RequestReader::ScanHead(std::string_view& bytes) {
+  size_t used = bytes.size();
+  const auto progress = syntax::edgeship_http_scan_head(&scanner_, bytes.data(), &used);
+  if (head_.size() + used > kMostHeadBytes) {
+    throw Refusal(431, Text("the request's headers are over the limit of ", kMostHeadBytes, " bytes"));
+  }
+  head_ += bytes.substr(0, used);
+  bytes.remove_prefix(used);
+  // Such a client sends no blank line, and would wait for ever.
+  if (head_.starts_with("\x16\x03")) throw Refusal(400, "this port speaks plain HTTP, and not TLS");
+  return progress == syntax::Progress::kDone;
+}
+
+void RequestReader::ParseHead() {
+  syntax::Head head;
+  switch (syntax::edgeship_http_parse_head(head_.data(), head_.size(), &head)) {
+    case syntax::Verdict::kMalformed:
+      throw Refusal(400, "the request line or a header is not valid HTTP/1.1");
+    case syntax::Verdict::kUnknownMethod:
+      throw Refusal(400, "the method is unknown; this port speaks HTTP/1.1, and not HTTP/2 or gRPC");
+    case syntax::Verdict::kCompressed:
+      throw Refusal(415, "the body is compressed or encoded; send it as it is");
+    case syntax::Verdict::kFine:
+      break;
+  }
+  const std::string_view target = syntax::View(head.target);
+  std::string path(target.substr(0, target.find('?')));
+  request_.path = syntax::View(syntax::edgeship_http_percent_decode(path.data(), path.size()));
+  request_.method = syntax::View(head.method);
+  request_.authorization = syntax::View(head.authorization);
+  request_.json_length = syntax::View(head.json_length);
+  request_.keep_alive = head.keep_alive;
+  request_.expects_continue = head.expects_continue;
+  Expect(head.content_length);
+  // Beyond this, memory follows the bytes that arrive and not those that are promised.
+  request_.body.reserve(std::min<size_t>(expected_, 1 << 20));
+  syntax::edgeship_http_begin_chunk(&scanner_, /*is_first=*/true);
+  part_ = head.chunked ? Part::kChunkSize : expected_ ? Part::kBody : Part::kEnd;
+}
+
+void RequestReader::ScanChunkSize(std::string_view& bytes) {
+  size_t used = bytes.size();
+  const auto progress = syntax::edgeship_http_scan_chunk(&scanner_, bytes.data(), &used);
+  bytes.remove_prefix(used);
+  if (progress == syntax::Progress::kInvalid) throw Refusal(400, "a chunk of the body has no valid size");
+  if (progress == syntax::Progress::kMore) return;
+  Expect(scanner_.chunk_size);
+  part_ = expected_ ? Part::kChunk : Part::kTrailer;
+  if (part_ == Part::kTrailer) syntax::edgeship_http_begin_head(&scanner_, /*is_trailer=*/true);
+}
+
+void RequestReader::Expect(uint64_t body_bytes) {
+  if (body_bytes > most_body_bytes_ - request_.body.size()) {
+    throw Refusal(413, Text("the body is over the limit of ", most_body_bytes_ >> 20,
+                            " MB; send less at a time, or start the server with a larger --max-body-mb"));
+  }
+  expected_ = body_bytes;
+}
+
+bool RequestReader::ReadExpected(std::string_view& bytes) {
+  const std::string_view part = bytes.substr(0, expected_);
+  request_.body += part;
+  bytes.remove_prefix(part.size());
+  expected_ -= part.size();
+  return expected_ == 0;
+}
+
+}  // namespace edgeship

@@ -1,0 +1,74 @@
+// HTTP requests and responses, apart from any socket.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "../http/syntax.h"
+
+namespace edgeship {
+
+// A request that is answered with this status and message.
+struct Refusal : std::runtime_error {
+  Refusal(int status, const std::string& message) : std::runtime_error(message), status(status) {}
+  int status;
+};
+
+struct Request {
+  std::string method;
+  std::string path;  // decoded, and without its query
+  std::string authorization;
+  std::string json_length;  // Inference-Header-Content-Length
+  bool keep_alive = false, expects_continue = false;
+  std::string body;
+};
+
+struct Response {
+  int status = 200;
+  std::string body;
+  std::string_view content_type = "application/json";
+  std::string headers;  // further lines, each with its CRLF
+};
+
+Response ErrorResponse(int status, std::string message);
+
+// The status line and headers.
+std::string HeadText(const Response& response, bool keep_alive);
+
+// Gathers one request after another from a connection's bytes.
+class RequestReader {
+ public:
+  enum class Event { kNeedsMore, kHead, kComplete };
+  static constexpr size_t kMostHeadBytes = 16 << 10;
+
+  explicit RequestReader(size_t most_body_bytes) : most_body_bytes_(most_body_bytes) { Take(); }
+
+  // Uses bytes from the front, up to the next event. Throws Refusal, after which the connection is lost.
+  Event Feed(std::string_view& bytes);
+
+  // The request so far. The reader starts on the next one.
+  Request Take();
+
+  const Request& request() const { return request_; }
+  bool has_started() const { return has_head() || !head_.empty(); }
+  bool has_head() const { return part_ != Part::kHead; }
+
+ private:
+  enum class Part { kHead, kBody, kChunkSize, kChunk, kTrailer, kEnd };
+
+  bool ScanHead(std::string_view& bytes);
+  void ParseHead();
+  void ScanChunkSize(std::string_view& bytes);
+  void Expect(uint64_t body_bytes);
+  bool ReadExpected(std::string_view& bytes);
+
+  size_t most_body_bytes_;
+  Part part_;
+  syntax::Scanner scanner_{};
+  std::string head_;
+  size_t expected_ = 0;
+  Request request_;
+};
+
+}  // namespace edgeship

@@ -1,0 +1,27 @@
+// `agent serve`: the Open Inference Protocol over HTTP/1.1.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "../model.h"
+
+namespace edgeship {
+
+struct ServeOptions {
+  std::optional<std::string> host, token_file;
+  int port = 8000;
+  bool standby = false;
+  std::optional<int> body_mb;
+  int connections = 1024, queue = 256, idle_seconds = 60;
+};
+
+// Call first: a container's first process ignores SIGTERM until it has a handler.
+void StopOnSignals();
+
+// Serves until a signal ends the process. Throws if it cannot start, or if a reference case fails.
+[[noreturn]] void Serve(const Manifest& manifest, const std::function<Model&()>& load,
+                        const ServeOptions& options);
+
+}  // namespace edgeship
