@@ -2,7 +2,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-models conformance lint bench setup system clean
+.PHONY: demo test test-slow test-models conformance lint bench test-gpu bench-gpu gpu-kit setup system clean
 
 demo: setup  ## Take ResNet-18 through every stage, for x86-64 and Arm
 	$(BIN)/edgeship run deploy.yaml
@@ -28,6 +28,16 @@ lint: setup  ## Style, types and the direction of imports
 
 bench: $(VENV)/.bench  ## Speed and size, beside ONNX Runtime
 	$(BIN)/python -m benchmarks
+
+test-gpu: gpu-kit  ## On a machine with an NVIDIA card: kernels, conversion and three models
+	$(BIN)/python -m benchmarks.gpu.run build/gpu $(ARGS)
+
+bench-gpu: gpu-kit  ## The same checks, and then speed beside PyTorch
+	$(BIN)/python -m benchmarks.gpu.run build/gpu --bench
+
+gpu-kit: setup  ## Their bundles, in build/gpu; with PROFILE=cuda-sm90 this needs no card
+	rm -rf build/gpu
+	$(BIN)/python -m benchmarks.gpu.build build/gpu $(PROFILE:%=--profile %) $(addprefix --suites ,$(wildcard $(SUITES)))
 
 setup: $(VENV)/.dev
 

@@ -141,6 +141,29 @@ def check(
 
 
 @app.command()
+def profile(
+    path: Annotated[Path, typer.Argument(metavar="[FILE_OR_BUNDLE]")] = DEFAULT_FILE,
+    connect: Annotated[str | None, typer.Argument(help="For a bundle. Default: local.")] = None,
+    out: Out = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    threads: Annotated[int, typer.Option(min=1, help="Threads on the device.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Time each kernel on the device."""
+    from ..profiling import profile_path
+    from .kernel_table import show_kernels
+
+    with terminal.working():
+        profiles = profile_path(path, connect, out, _selection(models, targets, devices), threads)
+    for each in profiles:
+        show_kernels(sys.stderr if as_json else sys.stdout, each)
+    if as_json:
+        print(json.dumps([each.model_dump() for each in profiles], indent=2))
+
+
+@app.command()
 def plan(
     file: File = DEFAULT_FILE,
     models: Models = None,

@@ -25,7 +25,7 @@ _MAX_PASSED_OUTPUTS = 8
 _MAX_DEVICES = 6
 
 
-def _show_table(stream: TextIO, headers: _Row, rows: Iterable[_Row]) -> None:
+def show_table(stream: TextIO, headers: _Row, rows: Iterable[_Row]) -> None:
     """Plain columns: rich takes a fifth of `plan`'s time to import, and folds names to fit the terminal."""
     if not (body := list(rows)):
         return
@@ -53,12 +53,12 @@ def _state(state: str) -> str:
 
 def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
     artifacts = ((a.model, a.target, a.image or a.bundle, a.reference or "") for a in report.artifacts)
-    _show_table(stream, ("model", "target", "artifact", "image name"), artifacts)
+    show_table(stream, ("model", "target", "artifact", "image name"), artifacts)
     if report.stages == ("convert",):
         outputs = ((m.model, ", ".join(o.name for o in m.signature.outputs), m.graph) for m in report.models)
-        _show_table(stream, ("model", "outputs", "graph"), outputs)
+        show_table(stream, ("model", "outputs", "graph"), outputs)
     headers = ("model", "target", "device", "output", "max error", "latency", "result")
-    _show_table(stream, headers, (row for each in report.validations for row in _validation_rows(each)))
+    show_table(stream, headers, (row for each in report.validations for row in _validation_rows(each)))
 
     remarks = [f"note: {model.model}: {note}" for model in report.models for note in model.notes]
     remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)
@@ -101,19 +101,19 @@ def show_plan(stream: TextIO, plan: dict[str, Any]) -> None:
         (each["model"], each["target"], each["profile"], each["reference"] or "", abridged(each["devices"]))
         for each in plan["artifacts"]
     )
-    _show_table(stream, ("model", "target", "profile", "image name", "devices"), rows)
+    show_table(stream, ("model", "target", "profile", "image name", "devices"), rows)
     if plan["warnings"]:
         _say(stream, "\n".join(["The run will need these:", *plan["warnings"]]))
 
 
 def show_profiles(stream: TextIO, profiles: Sequence["Profile"]) -> None:
     rows = ((p.name, p.architecture, _PROVEN[p.proven], p.description) for p in profiles)
-    _show_table(stream, ("profile", "architecture", "has run on", "for"), rows)
+    show_table(stream, ("profile", "architecture", "has run on", "for"), rows)
 
 
 def show_findings(stream: TextIO, findings: Sequence["Finding"]) -> None:
     rows = ((finding.subject, _state(finding.state), finding.detail) for finding in findings)
-    _show_table(stream, ("what", "state", "detail"), rows)
+    show_table(stream, ("what", "state", "detail"), rows)
 
 
 def show_cache(stream: TextIO, root: Path, stored: Sequence["Stored"]) -> None:
@@ -121,4 +121,4 @@ def show_cache(stream: TextIO, root: Path, stored: Sequence["Stored"]) -> None:
     groups = [*sorted(kinds.items()), ("total", [each.size for each in stored])]
     _say(stream, str(root))
     rows = ((kind, str(len(sizes)), f"{sum(sizes) / 1e6:,.1f} MB") for kind, sizes in groups)
-    _show_table(stream, ("kind", "entries", "size"), rows)
+    show_table(stream, ("kind", "entries", "size"), rows)

@@ -222,7 +222,7 @@ def arithmetic(sheet):
     ]
     for dtype in ("float32", "float64"):
         node, x = sheet.tensor(len(edges), dtype=dtype, values=edges)
-        for name in ("exp", "erf", "tanh", "log1p", "sqrt", "round", "floor", "trunc", "neg", "abs"):
+        for name in (*ops.FLOAT_FUNCTIONS, "neg", "abs"):
             # Alone, so that the tolerance of a small result does not depend on a large one.
             sheet.expect(f"exact {name} {dtype}", ops.apply(name, node), getattr(x, name)())
         column, c = ops.reshape(node, [len(edges), 1]), x[:, None]
@@ -271,6 +271,13 @@ def halves(sheet):
 
 SHAPED = [convolutions, matmuls, attention, reductions, pooling, movement, orders]
 FAMILIES = [*SHAPED, arithmetic, halves]
+
+
+def filled(families, seed, length=None):
+    sheet = Sheet(seed, length)
+    for family in families:
+        family(sheet)
+    return sheet
 
 
 def mismatches(wanted, got):

@@ -4,17 +4,10 @@ import pytest
 from edgeship import devices
 from edgeship.profiles import load_profile
 
-from tests.compile.families import FAMILIES, SHAPED, Sheet, mismatches
+from tests.compile.families import FAMILIES, SHAPED, filled, mismatches
 from tests.graphs import write_bundle
 
 PROFILES = ["host", "x86-64-v3", "x86-64-v2", "raspberry-pi-4", "armv7"]
-
-
-def filled(families, seed, length=None):
-    sheet = Sheet(seed, length)
-    for family in families:
-        family(sheet)
-    return sheet
 
 
 def compare(path, profile_name, sheets):

@@ -12,6 +12,7 @@ from .body import Expr, current, emit
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number"
 
+_LLVM_NAMES = {"fma": "fmuladd"}  # which is fused only where the processor can do so
 _FIRST = [tirx.IntImm("int32", 0)]
 # Without this, TVM takes even a local array from a heap.
 _ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
@@ -143,7 +144,10 @@ def intrinsic(name: str, *operands: Operand) -> Value:
     """A function of floats that the processor has an instruction for, by its name in C."""
     if current().on_gpu:
         return call_math(name, *_values(operands))
-    return combine(lambda *exprs: tirx.call_intrin(exprs[0].ty, f"tirx.{name}", *exprs), *operands)
+    return combine(
+        lambda *exprs: tirx.call_llvm_pure_intrin(exprs[0].ty, f"llvm.{_LLVM_NAMES.get(name, name)}", *exprs),
+        *operands,
+    )
 
 
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:

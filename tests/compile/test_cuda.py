@@ -1,0 +1,180 @@
+"""What can be proved of CUDA targets without a GPU. `make test-gpu` runs them on one."""
+
+import io
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from edgeship.compile.codegen import compile_graph
+from edgeship.compile.cuda.nvrtc import compile_cuda
+from edgeship.compile.machine import Machine
+from edgeship.compile.relax_module import build_module
+from edgeship.compile.toolchain import target_flags, zig
+from edgeship.devices.machine import has_gpu_driver
+from edgeship.errors import ConfigError
+from edgeship.graph import Graph, ops
+from edgeship.package import unpack_image, write_image
+from edgeship.profiles import load_profile, profile_names
+from edgeship.signature import Check
+from edgeship.tensors import Case
+from edgeship.validate import validate
+from elftools.elf.elffile import ELFFile
+
+from tests.compile import families
+from tests.graphs import write_bundle
+
+CUDA_PROFILES = [name for name in profile_names() if load_profile(name).accelerator]
+NATIVE, FOREIGN = ("cuda-sm86", "jetson-orin")[:: 1 if platform.machine() == "x86_64" else -1]
+GLIBC = re.compile(r"(lib(c|m|dl|pthread|rt)|ld-linux[-\w]*)\.so\.\d")
+without_driver = pytest.mark.skipif(has_gpu_driver(), reason="this machine has NVIDIA's driver")
+
+
+def graph_of_every_launch(seed, length=None):
+    sheet = families.Sheet(seed, length)
+    for family in (families.convolutions, families.matmuls, families.attention, families.reductions):
+        family(sheet, count=2)
+    return sheet.graph()
+
+
+def device_code(graph, profile):
+    module, _, kernels = build_module(graph, Machine.of(profile, graph.axes))
+    capability = profile.accelerator.compute_capability
+    return module, compile_cuda(kernels.source(capability), capability)
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(CUDA_PROFILES)))
+def test_the_cubin_fits_the_profile_and_holds_every_kernel_that_is_launched(seed, name):
+    profile = load_profile(name)
+    gpu = profile.accelerator
+    module, code = device_code(graph_of_every_launch(seed), profile)
+    cubin = ELFFile(io.BytesIO(code.cubin))
+    assert (cubin["e_machine"], cubin["e_flags"] & 0xFF) == ("EM_CUDA", gpu.compute_capability)
+    assert f".target sm_{gpu.compute_capability}".encode() in code.ptx
+
+    pattern = r'"edgeship.cuda.launch", "(\w+)", T.int64\((\d+)\), (\d+)'
+    launches = re.findall(pattern, module.script())
+    sizes = {section.name: section["sh_size"] for section in cubin.iter_sections()}
+    assert {f".text.{kernel}" for kernel, _, _ in launches} == {s for s in sizes if s.startswith(".text.")}
+    assert all(0 < int(blocks) < 2**31 and int(n) <= gpu.max_threads_per_block for _, blocks, n in launches)
+    # From sm_90 on, the section counts the 1 KiB that the driver reserves in each block.
+    reserved = 1024 if gpu.compute_capability >= 90 else 0
+    shared = [size - reserved for section, size in sizes.items() if section.startswith(".nv.shared.")]
+    assert 0 < max(shared) <= gpu.shared_memory_per_block
+
+
+@pytest.mark.parametrize(("precision", "types"), [("float32", []), ("tf32", ["tf32"]), ("float16", ["f16"])])
+def test_tensor_cores_are_used_only_when_the_target_asks(precision, types):
+    profile = load_profile("cuda-sm80", {"precision": precision})
+    ptx = device_code(graph_of_every_launch(0, length=1), profile)[1].ptx.decode()
+    assert sorted(set(re.findall(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.(\w+)", ptx))) == types
+    assert "div.rn.f32" in ptx or "rcp.rn.f32" in ptx
+    assert not re.search(r"div\.(approx|full)", ptx)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("x86-64-v3", "float16"), ("cuda-sm75", "tf32")])
+def test_a_precision_that_the_device_lacks_is_refused(name, precision):
+    with pytest.raises(ConfigError, match=f"`precision: {precision}`"):
+        load_profile(name, {"precision": precision})
+
+
+def test_only_a_reduced_precision_widens_the_default_tolerances():
+    for precision, looseness in {"float32": 1, "tf32": 100, "float16": 100}.items():
+        checks = load_profile("cuda-sm80", {"precision": precision}).checks_for({"y": Check(atol=0.5)})
+        assert checks == {"y": Check(atol=0.5, looseness=looseness)}
+
+
+def small_graph():
+    x = ops.input("x", [2, 600], "float32")
+    return Graph((x,), {"y": ops.matmul(x, ops.weight("w", [600, 600], "float32"))})
+
+
+def small_bundle(path, profile):
+    x, w = np.ones((2, 600), "float32"), np.ones((600, 600), "float32")
+    return write_bundle(path, small_graph(), {"w": w}, [Case({"x": x}, {"y": x @ w})], load_profile(profile))
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return small_bundle(tmp_path_factory.mktemp("cuda") / "bundle", NATIVE)
+
+
+@pytest.mark.parametrize("name", [NATIVE, FOREIGN])
+def test_the_object_carries_the_cubin_and_the_ptx(tmp_path, name):
+    compile_graph(small_graph(), load_profile(name), tmp_path / "model.o")
+    code, content = device_code(small_graph(), load_profile(name))[1], (tmp_path / "model.o").read_bytes()
+    assert code.cubin in content
+    assert code.ptx in content
+
+
+def assert_needs_only_old_glibc(agent):
+    program = ELFFile(io.BytesIO(agent.read_bytes()))
+    needed = [tag.needed for tag in program.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
+    assert needed
+    assert all(GLIBC.fullmatch(name) for name in needed), needed
+    libraries = program.get_section_by_name(".gnu.version_r").iter_versions()
+    assert max(int(version.name.split(".")[1]) for _, each in libraries for version in each) <= 17
+
+
+def test_the_agent_needs_only_an_old_glibc(bundle):
+    assert_needs_only_old_glibc(bundle.path / "agent")
+
+
+@pytest.mark.slow
+def test_the_other_architectures_agent_does_too(tmp_path):
+    assert_needs_only_old_glibc(small_bundle(tmp_path / "bundle", FOREIGN).path / "agent")
+
+
+@without_driver
+@pytest.mark.parametrize("connect", ["local", "emulator"])
+def test_with_no_gpu_validation_is_skipped_and_never_passes(bundle, connect):
+    validation = validate(bundle, connect)
+    assert (validation.status, validation.passed, validation.outputs) == ("skipped", False, ())
+
+
+@without_driver
+def test_the_image_starts_on_its_own_libraries_and_names_the_missing_driver(bundle, tmp_path):
+    write_image(bundle, tmp_path / "image.tar", "model:test", 1)
+    assert (tmp_path / "image.tar").stat().st_size < (
+        bundle.path / "weights.safetensors"
+    ).stat().st_size + 8e6
+    agent = unpack_image(tmp_path / "image.tar", root := tmp_path / "root").path / "agent"
+    (loader,) = root.glob("lib*/ld-linux*")
+    start = [loader, "--inhibit-cache", "--library-path", root / "lib"]
+    loaded = re.findall(r"=> (\S+)", subprocess.check_output([*start, "--list", agent], text=True))
+    assert loaded
+    assert all(Path(library).is_relative_to(root) for library in loaded), loaded
+    result = subprocess.run(
+        [*start, agent, "check", "--bundle", agent.parent], capture_output=True, text=True
+    )
+    assert result.returncode == 3
+    assert "needs NVIDIA's driver" in result.stderr
+
+
+@pytest.fixture(scope="module")
+def mock_driver(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("mock_driver.c")
+    zig("cc", *target_flags(load_profile(NATIVE)), "-O2", "-shared", source, "-o", folder / "libcuda.so.1")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("card", "message"),
+    [
+        ({"VERSION": 11040}, r"driver is too old: it supports CUDA 11\.4"),
+        ({"CAPABILITY": 0}, "finds no GPU"),
+        ({"CAPABILITY": 75}, r"needs compute capability 8\.\d, and the GPU \(Mock\) has 7\.5"),
+        ({"MEMORY": 1000}, "the weights need 1 MiB, and the GPU .* has 0 MiB free"),
+        ({}, "CUDA error 999 while loading the model's kernels"),
+    ],
+)
+def test_preflight_names_what_the_card_lacks(bundle, mock_driver, card, message):
+    settings = {"VERSION": 12020, "CAPABILITY": 89, "MEMORY": 2**30} | card
+    environment = {f"MOCK_{key}": str(value) for key, value in settings.items()}
+    environment |= {"LD_LIBRARY_PATH": str(mock_driver), "PATH": os.defpath}
+    result = subprocess.run([bundle.path / "agent", "check"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 3
+    assert re.search(message, result.stderr), result.stderr
