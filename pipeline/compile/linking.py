@@ -107,7 +107,7 @@ def _compile_agent(profile: Profile, folder: Path) -> None:
     sources = sorted(_sources().glob("*.cc")) + sorted(
         _sources().glob("cuda/*.cc") if profile.accelerator else ()
     )
-    sources += sorted(_sources().glob("serve/*.cc"))
+    sources += sorted(_sources().glob("serve/*.cc")) + sorted(_sources().glob("fleet/*.cc"))
     others = [f"--include={source}" for source in sources if source != main]
     # zig's own cache hashes included files only after compiling, so an edit meanwhile would leave it stale.
     version = f"-DEDGESHIP_RUNTIME_{runtime_digest(profile)}"

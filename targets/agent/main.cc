@@ -9,6 +9,7 @@
 
 #include "check.h"
 #include "errors.h"
+#include "fleet/command.h"
 #include "profile.h"
 #include "rpc.h"
 #include "serve/serve.h"
@@ -27,6 +28,7 @@ constexpr std::string_view kUsage = R"(usage: agent COMMAND [--bundle DIR] [--th
   check [--json]   run the reference cases, and compare with PyTorch's outputs
   time             print the latency on the first reference case, as JSON
   rpc              speak TVM RPC on stdin and stdout
+  fleet ...        the device's side of `edgeship rollout`
 
   --bundle DIR     where the bundle is; by default, beside this program
   --threads N      by default the target's `threads`, else every usable core
@@ -161,6 +163,9 @@ ExitStatus RunCommand(const Options& options) {
 }
 
 ExitStatus Main(std::span<char*> words) {
+  if (!words.empty() && std::string_view(words[0]) == "fleet") {
+    return static_cast<ExitStatus>(fleet::Main(words.subspan(1)));
+  }
   Options options;
   try {
     options = ParseOptions(words);

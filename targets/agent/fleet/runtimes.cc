@@ -1,0 +1,94 @@
+#include "runtimes.h"
+
+namespace edgeship::fleet {
+namespace {
+
+constexpr char kFollowContainer[] = R"sh(name=$1; shift
+docker start "$name" >/dev/null 2>&1 || docker run -d --name "$name" "$@" >/dev/null || exit
+exec docker logs -f --since "$(docker inspect -f '{{.State.StartedAt}}' "$name")" "$name")sh";
+
+// The kernel then kills a check that finds too little memory, and not the server beside it.
+constexpr char kExpendable[] = R"sh({ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; exec "$@")sh";
+
+constexpr char kSettle[] = R"sh(names=$(docker ps -a --filter "label=$1" --format '{{.Names}}') || exit
+if [ -n "$2" ] && [ -n "$3" ]; then docker update --restart always "$2" || exit; fi
+for name in $names; do
+  [ "$name" = "$2" ] && continue
+  docker stop "$name"
+  [ -z "$3" ] || docker rm -f "$name"
+done
+exit 0)sh";
+
+constexpr char kDropImages[] = R"sh(repository=$1; shift
+for image in $(docker images --format '{{.Repository}}:{{.Tag}}' "$repository"); do
+  case " $* " in *" $image "*) ;; *) docker rmi "$image" ;; esac
+done)sh";
+
+// Tells apart the models, and the users, that share an engine. FNV-1a, which every agent computes alike.
+std::string OwnerName(const Home& home) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (unsigned char byte : home.folder().string()) hash = (hash ^ byte) * 0x100000001b3;
+  return Text("edgeship-", std::hex, hash);
+}
+
+std::string OwnerLabel(const Home& home) { return "edgeship.owner=" + OwnerName(home); }
+
+std::string ContainerName(const Release& release) { return "edgeship-" + release.id; }
+
+std::string KeptImage(const Home& home, const Release& release) {
+  return OwnerName(home) + ":" + release.digest.substr(release.digest.find(':') + 1);
+}
+
+Words Joined(std::initializer_list<Words> parts) {
+  Words all;
+  for (const Words& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
+
+Words ContainerOf(const Home& home, const Release& release) {
+  return Joined({{"--pull=never", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"},
+                 release.gpu ? Words{"--gpus=all"} : Words{},
+                 {KeptImage(home, release)}});
+}
+
+}  // namespace
+
+Words ServeCommand(const Home& home, const Release& release) {
+  const std::string mark = Text("EDGESHIP_RELEASE=", release.id, "/", static_cast<int64_t>(Now() * 1e3));
+  const Words serve = Joined({{"serve", "--standby", "--host", release.host, "--port", Text(release.port)},
+                              release.threads ? Words{"--threads", Text(release.threads)} : Words{}});
+  if (!release.InDocker()) {
+    const std::string agent = home.Version(release) / "agent";
+    return Script(R"(export "$1"; shift; exec "$@")", Joined({{mark, agent}, serve}));
+  }
+  const Words options{"--network=host", "--label", OwnerLabel(home), "--env", mark};
+  return Script(kFollowContainer,
+                Joined({{ContainerName(release)}, options, ContainerOf(home, release), serve}));
+}
+
+Words GateCommand(const Home& home, const Release& release) {
+  const fs::path version = home.Version(release);
+  if (!release.InDocker()) {
+    return Script(kExpendable, {version / "agent", "fleet", "gate", version, Text(release.threads)});
+  }
+  return Joined({{"docker", "run", "--rm", "--network=none", "--oom-score-adj=1000"},
+                 ContainerOf(home, release),
+                 {"fleet", "gate", ".", Text(release.threads)}});
+}
+
+Words KeepImageCommand(const Home& home, const Release& release, const std::string& image) {
+  return {"docker", "tag", image, KeptImage(home, release)};
+}
+
+Words DropImagesCommand(const Home& home, const std::vector<Release>& kept) {
+  Words arguments{OwnerName(home)};
+  for (const Release& release : kept) arguments.push_back(KeptImage(home, release));
+  return Script(kDropImages, arguments);
+}
+
+Words SettleContainersCommand(const Home& home, const std::optional<Release>& wanted, bool committed) {
+  const std::string name = wanted && wanted->InDocker() ? ContainerName(*wanted) : "";
+  return Script(kSettle, {OwnerLabel(home), name, committed ? "committed" : ""});
+}
+
+}  // namespace edgeship::fleet

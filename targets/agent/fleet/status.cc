@@ -1,0 +1,47 @@
+#include "status.h"
+
+#include <iostream>
+
+#include "port.h"
+
+namespace edgeship::fleet {
+namespace {
+
+constexpr int kReplyFormat = 1;
+
+}  // namespace
+
+ffi::json::Object Describe(const Home& home) {
+  const State state = home.Read();
+  ffi::json::Object told{{"supervised", home.Holder(Lock::kSupervisor).has_value()},
+                         {"under_systemd", home.Holder(Lock::kSystemd).has_value()}};
+  ffi::json::Array earlier;
+  for (const Release& release : state.earlier) earlier.push_back(release.ToJson());
+  told.Set("earlier", earlier);
+
+  for (const std::optional<Release>& address : {state.pending, state.current}) {
+    const std::optional<std::string> mark = address ? MarkAt(*address) : std::nullopt;
+    for (const Release& release : state.All()) {
+      if (!IsMarkOf(mark, release)) continue;
+      told.Set("serving", release.ToJson());
+      told.Set("mark", *mark);
+    }
+  }
+  if (state.current) {
+    ffi::json::Array damaged;
+    for (const std::string& name : home.Damaged(*state.current)) damaged.push_back(name);
+    told.Set("current", state.current->ToJson());
+    told.Set("damaged", damaged);
+    if (auto failure = home.FailureOf(*state.current)) told.Set("failure", *failure);
+  }
+  return told;
+}
+
+void Reply(ffi::json::Object reply) {
+  reply.Set("format", kReplyFormat);
+  std::cout << ffi::json::Stringify(reply) << std::endl;
+}
+
+void ReplyError(const std::exception& error) { Reply({{"error", MessageOf(error)}}); }
+
+}  // namespace edgeship::fleet

@@ -1,0 +1,14 @@
+// The process that keeps a model serving: the pending release while that counts, else the current one.
+#pragma once
+
+#include "home.h"
+
+namespace edgeship::fleet {
+
+// Returns when there is nothing left to supervise, or another process does it.
+void Supervise(const fs::path& folder, bool under_systemd);
+
+// Starts one in the background unless one runs, under a shell loop that starts it again if it is killed.
+void EnsureSupervisor(const Home& home);
+
+}  // namespace edgeship::fleet
