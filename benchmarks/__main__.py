@@ -1,11 +1,13 @@
 """Prints the tables of docs/performance.md. Run it on a machine that is otherwise idle."""
 
 import argparse
+import importlib
 import os
 
-from . import costs, models, speed
+from . import models, speed
 
-SECTIONS = ("speed", "costs")
+# The sections after the first are modules with a `report`.
+SECTIONS = ("speed", "costs", "neon")
 
 
 def main() -> None:
@@ -19,8 +21,9 @@ def main() -> None:
     if "speed" in options.only:
         for threads, by_model in speed.measure(options.models, options.threads, options.target).items():
             print(f"\nMilliseconds, threads: {threads}\n\n{speed.table(by_model)}", flush=True)
-    if "costs" in options.only:
-        print(f"\n{costs.report()}", flush=True)
+    for name in options.only:
+        if name != "speed":
+            print(f"\n{importlib.import_module(f'.{name}', __package__).report()}", flush=True)
 
 
 main()

@@ -35,7 +35,7 @@ class Profile(Record):
     name: str
     description: str = ""
     architecture: Architecture
-    cpu: str  # LLVM's name; it steers instruction scheduling
+    cpu: str  # LLVM's name, for people and for llvm-mca; the code follows from `features` alone
     features: tuple[str, ...] = ()  # as /proc/cpuinfo spells them; the code uses these and no others
     vector_bits: Literal[128, 256, 512]
     vector_registers: PositiveInt

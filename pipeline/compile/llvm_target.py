@@ -22,9 +22,9 @@ _FEATURES = {
     "aarch64": {"asimd": "neon"},
     "armv7": {"neon": "neon", "vfpv3": "vfp3", "vfpv4": "vfp4"},
 }  # fmt: skip
+# Naming the profile's CPU would bring in all its features, which nothing checks on the device. For
+# Cortex-A53 it would also make LLVM unroll the inner loops until they spill.
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic", "armv7": "generic"}
-# Naming a CPU brings in all its features, which nothing checks on the device. These have no more than ours.
-_PLAIN_CPUS = {"cortex-a53", "cortex-a72", "cortex-a7"}
 # The baseline x86-64 is tuned for cores on which unaligned vectors and 512 bits were slow.
 _TUNING = {"x86_64": ["-slow-unaligned-mem-16", "-slow-unaligned-mem-32", "-prefer-256-bit"]}
 
@@ -35,7 +35,7 @@ def llvm_target(profile: Profile) -> Any:
     target = {
         "kind": "llvm",
         "mtriple": _TRIPLES[profile.architecture],
-        "mcpu": profile.cpu if profile.cpu in _PLAIN_CPUS else _BASELINES[profile.architecture],
+        "mcpu": _BASELINES[profile.architecture],
         "mattr": features + _TUNING.get(profile.architecture, []),
     }
     if profile.architecture == "armv7":

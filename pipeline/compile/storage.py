@@ -53,7 +53,10 @@ def copy(node: Node, order: Order | None = None) -> Node:
 
 def compact(node: Node, order: Order) -> Node:
     """A node that, once stored, has this order and no gaps."""
-    return node if node.op not in VIEWS and lies_in(node, order) else copy(node, order)
+    source = node
+    while source.op in ("reshape", "permute"):  # their orders follow their source's memory
+        source = source.inputs[0]
+    return node if source.op not in VIEWS and lies_in(node, order) else copy(node, order)
 
 
 def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

@@ -113,6 +113,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "mul": _wrapping(operator.mul),
     "div": _divide,
     "rem": _remainder,
+    # musl gives numbers for some arguments below -1.
+    "acosh": lambda x: select(x < 1.0, math.nan, call_math("acosh", x)),
     "neg": _negate,
     "abs": _absolute,
     "max": _extreme(at_least, operator.or_),

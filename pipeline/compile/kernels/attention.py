@@ -92,8 +92,7 @@ def _product(
     row_value: Callable[[int, Index], Value],
 ) -> Sums:  # fmt: skip
     sums = Sums(tile, vectors, *kernel.address(packed, [*head, panel, Index(), Index()]))
-    with loop(packed.shape[-2]) as step:
-        sums.add(step, lambda row: row_value(row, step))
+    sums.add(Index(), packed.shape[-2], row_value)
     return sums
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ...graph import Node
 from ...graph.sizes import product
-from ..tir.control import loop, loops
+from ..tir.control import loops
 from ..tir.index import Index, flatten, unflatten
 from ..tir.memory import either
 from ..tir.value import Value
@@ -52,7 +52,6 @@ def packed_conv(kernel: Kernel) -> None:
         pixels = [unflatten(row, pixel_shape) for row in rows]
         with loops(taps) as tap:
             sources = [channels_under(batch[0], pixel, tap) for pixel in pixels]
-            with loop(inputs) as channel:
-                sums.add(flatten([*tap, channel], (*taps, inputs)), lambda row: sources[row](channel))
+            sums.add(flatten(tap, taps) * inputs, inputs, lambda row, channel: sources[row](channel))
 
     write_product(kernel, Product((groups,), product(pixel_shape), outputs, add_up, result_indices))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...graph.sizes import product
-from ..tir.control import loop
 from ..tir.index import Index, unflatten
 from .group import Indices, Kernel, broadcast
 from .product import Product, Sums, write_product
@@ -19,8 +18,11 @@ def packed_matmul(kernel: Kernel) -> None:
 
     def add_up(sums: Sums, batch: Indices, rows: Sequence[Index]) -> None:
         starts = [result_indices(batch, row, Index())[:-1] for row in rows]
-        with loop(left.shape[-1]) as step:
-            sums.add(step, lambda row: kernel.read(left, broadcast([*starts[row], step], left.shape)))
+        sums.add(
+            Index(),
+            left.shape[-1],
+            lambda row, step: kernel.read(left, broadcast([*starts[row], step], left.shape)),
+        )
 
     # The axes that count as rows stay in the batch with size 1, so that it lines up with the weights' axes.
     batch = (*node.shape[:batch_rank], *[1] * (len(row_shape) - 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import ceil
 
 from ...graph.sizes import Shape, Size, ceil_div, product
@@ -12,7 +13,7 @@ from ..tir.memory import Memory, Variable, bytes_of, scratch
 from ..tir.value import Value, literal, multiply_add
 from . import arithmetic
 from .group import Indices, Kernel, broadcast
-from .sweeps import block_start, each_vector, is_worth_threads
+from .sweeps import block_start, each_vector, each_vector_once, is_worth_threads
 from .tiles import Tile
 
 _CACHE_LINE = 64
@@ -35,14 +36,25 @@ class Sums:
         zero = literal(0, weights.dtype)
         self._totals = [[Variable(zero, tile.lanes) for _ in range(vectors)] for _ in range(tile.rows)]
 
-    def add(self, step: Index, row_value: Callable[[int], Value]) -> None:
-        """Add each row's value times the weights of this step along the depth."""
+    def add(self, first: Index, count: Size, row_value: Callable[[int, Index], Value]) -> None:
+        """Take `count` steps along the depth. `row_value` gives a row's values, counted from `first`."""
+
+        def take(steps: Index) -> None:
+            # NEON multiplies by one lane of a vector, so one load of a row serves several steps.
+            values = cache(lambda row: row_value(row, steps))
+            step = steps - Index().widened(steps.lanes) + first
+            for lane in range(steps.lanes):
+                self._step(step + lane, values, lane)
+
+        each_vector_once(count, self._tile.steps, take)
+
+    def _step(self, step: Index, values: Callable[[int], Value], lane: int) -> None:
         lanes, start = self._tile.lanes, self._panel + step * self._tile.columns
         weights = [self._weights[(start + n * lanes).widened(lanes)] for n in range(len(self._totals[0]))]
         if self._ahead:
             self._ahead(step)
         for row, totals in enumerate(self._totals):
-            value = row_value(row)
+            value = values(row).part(lane)
             for total, weight in zip(totals, weights, strict=True):
                 total.set(add_product(total.get(), value, weight))
 

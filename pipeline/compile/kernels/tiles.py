@@ -20,15 +20,21 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    steps: int  # along the depth, for each load of a row
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
 
-def most_vectors(machine: Machine, rows: int) -> int:
-    # One register holds each vector of weights, one the input, and without FMA one the product.
-    return (machine.registers - 1 - (not machine.has_fma)) // (rows + 1)
+def steps_per_load(machine: Machine, dtype: str) -> int:
+    return machine.lanes(dtype) if machine.architecture == "aarch64" and dtype == "float32" else 1
+
+
+def most_vectors(machine: Machine, dtype: str, rows: int) -> int:
+    # Registers also hold each vector of weights, the rows' values, and without FMA the product.
+    row_values = rows + 1 if steps_per_load(machine, dtype) > 1 else 1
+    return (machine.registers - row_values - (not machine.has_fma)) // (rows + 1)
 
 
 def choose_tile(
@@ -40,10 +46,11 @@ def choose_tile(
     most_rows = min(
         _SCATTERED_ROWS[machine.architecture] if scattered_rows else _MOST_ROWS, max(row_count, 1)
     )
+    steps = steps_per_load(machine, dtype)
     vector_count = ceil(column_count / lanes)
 
     def step(tile_rows: int, vectors: int) -> float:
-        loads = tile_rows + vectors
+        loads = tile_rows / steps + vectors
         return max(tile_rows * vectors, loads, _SUMS_IN_FLIGHT) + loads / 8 if vectors else 0
 
     def cost(tile: Tile) -> float:
@@ -53,5 +60,7 @@ def choose_tile(
         leaves_cache = row_count > tile.rows and panel_bytes > machine.l2_bytes // 2
         return ceil(row_count / tile.rows) * across * (1 + leaves_cache / tile.rows)
 
-    tiles = (Tile(r, v, lanes) for r in range(1, most_rows + 1) for v in range(1, min(vector_count, 8) + 1))
-    return min((tile for tile in tiles if tile.vectors <= most_vectors(machine, tile.rows)), key=cost)
+    tiles = (
+        Tile(r, v, lanes, steps) for r in range(1, most_rows + 1) for v in range(1, min(vector_count, 8) + 1)
+    )
+    return min((tile for tile in tiles if tile.vectors <= most_vectors(machine, dtype, tile.rows)), key=cost)

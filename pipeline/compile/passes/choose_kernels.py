@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...graph import Graph, Node, ops
 from ...graph.ir import in_order
 from ..machine import Machine
-from ..storage import ARGUMENTS, compact, copy, long_axes, row_major
+from ..storage import ARGUMENTS, VIEWS, compact, copy, lies_in, long_axes, row_major
 from . import expand_composites as expand
 from . import pack_weights, tile_for_gpu
 from .lay_out import Layouts
@@ -26,7 +26,8 @@ def choose_kernels(graph: Graph, machine: Machine) -> Graph:
         return settled.get(lowered, lowered)
 
     def as_result(node: Node) -> Node:
-        return layouts.lay_out(copy(node) if node.op in ARGUMENTS else compact(node, row_major(node.rank)))
+        has_own_memory = node.op not in ARGUMENTS | VIEWS and lies_in(node, row_major(node.rank))
+        return node if has_own_memory else layouts.lay_out(copy(node))
 
     graph = graph.rewrite(lambda node, original: settle(node, winograd_sizes.get(original)))
     return replace(graph, outputs={name: as_result(node) for name, node in graph.outputs.items()})

@@ -1,5 +1,7 @@
 """Convolution, matmul and attention for a CPU: channels last, with weights packed for a register tile."""
 
+from dataclasses import replace
+
 from ...graph import Node, ops
 from ...graph.sizes import ceil_div, is_static, product
 from ..kernels.tiles import Tile, choose_tile, most_vectors
@@ -104,10 +106,10 @@ def attention(node: Node, machine: Machine) -> Node:
         return expand.attention(node)
     value_tile = choose_tile(machine, node.dtype, query.shape[-2], width, 1)
     lanes = machine.lanes(node.dtype)
-    vectors = min(most_vectors(machine, value_tile.rows), 4)
+    vectors = min(most_vectors(machine, node.dtype, value_tile.rows), 4)
     # The fewest panels, and then the least padding.
     needed = ceil_div(machine.typical(length), lanes)
-    key_tile = Tile(value_tile.rows, ceil_div(needed, ceil_div(needed, vectors)), lanes)
+    key_tile = replace(value_tile, vectors=ceil_div(needed, ceil_div(needed, vectors)), lanes=lanes)
     inputs = (query, panels(expand.transposed(key), key_tile), panels(value, value_tile), *bias)
     attrs = {**node.attrs, "tiles": (key_tile, value_tile), "order": attention_order(node)}
     return Node("packed_attention", inputs, node.shape, node.dtype, attrs)

@@ -1,0 +1,78 @@
+"""The NEON inner loops, read from the object code and modelled by llvm-mca. Nothing here runs on Arm."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from edgeship.compile.codegen import compile_graph
+from edgeship.graph import Graph, Node, ops
+from edgeship.profiles import load_profile
+
+_CORES = {"raspberry-pi-3": "cortex-a53", "raspberry-pi-4": "cortex-a72", "raspberry-pi-5": "cortex-a76"}
+_ITERATIONS = 200
+
+
+def _layers() -> dict[str, Node]:
+    def conv(channels: int, outputs: int, size: int, taps: int, stride: int) -> Node:
+        x = ops.input("x", [1, size, size, channels], "float32")
+        kernel = ops.weight("w", [outputs, channels, taps, taps], "float32")
+        return ops.conv(ops.permute(x, [0, 3, 1, 2]), kernel, [stride] * 2, [(taps // 2,) * 2] * 2, [1, 1])
+
+    return {
+        "matmul 128×384×1536": ops.matmul(
+            ops.input("x", [128, 384], "float32"), ops.weight("w", [384, 1536], "float32")
+        ),
+        "1×1 convolution, 28², 128→512": conv(128, 512, 28, 1, 1),
+        "3×3 convolution of stride 2, 56², 64→128": conv(64, 128, 56, 3, 2),
+    }
+
+
+def inner_loop(layer: Node, profile: str) -> list[str]:
+    """The instructions of the loop, with no other inside it, that has the most multiply-adds by an input."""
+    inputs = tuple(node for node in Graph((), {"y": layer}).nodes() if node.op == "input")
+    with tempfile.TemporaryDirectory() as folder:
+        compile_graph(Graph(inputs, {"y": layer}), load_profile(profile), code := Path(folder) / "model.o")
+        listing = subprocess.check_output(
+            ["llvm-objdump", "-d", "-j", ".text", "--no-show-raw-insn", code], text=True
+        )
+    lines = {int(at, 16): text for at, text in re.findall(r"^ *(\w+): +\t(.*)$", listing, re.MULTILINE)}
+    loops = []
+    for end, text in lines.items():
+        if (jump := re.match(r"(?:b\.\w+|cbn?z)\t.*?0x(\w+)", text)) and (start := int(jump[1], 16)) < end:
+            body = [lines[at] for at in range(start, end, 4) if at in lines]
+            if not any(re.match(r"b[.l\t]|[ct]bn?z|ret", line) for line in body) and any(
+                line.startswith("ld") for line in body
+            ):
+                loops.append(body)
+    return max(loops, key=_multiply_adds)
+
+
+def _multiply_adds(loop: list[str]) -> int:
+    return sum(line.startswith("fmla") for line in loop)
+
+
+def report() -> str:
+    if not (shutil.which("llvm-mca") and shutil.which("llvm-objdump")):
+        return "The model of Arm's cores needs llvm-mca: `sudo apt-get install llvm`."
+    rows = [
+        "| Layer | Core | Multiply-adds | By lane | Other instructions | Spills | Modelled share of peak |",
+        "| --- " * 7 + "|",
+    ]
+    for name, layer in _layers().items():
+        for profile, core in _CORES.items():
+            loop = inner_loop(layer, profile)
+            command = ["llvm-mca", "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
+
+            def cycles(lines: list[str], command: list[str] = command) -> int:
+                analysis = subprocess.check_output(command, input="\n".join(lines), text=True)
+                return int(re.findall(r"Total Cycles: +(\d+)", analysis)[0])
+
+            products = [line for line in loop if line.startswith("fmla")]
+            by_lane = sum("[" in line for line in products)
+            spills = sum("[sp" in line for line in loop)
+            counts = len(products), by_lane, len(loop) - len(products), spills
+            cells = name, core, *map(str, counts), f"{cycles(products) / cycles(loop):.0%}"
+            rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
