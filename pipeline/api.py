@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import building, devices, runner, store
+from . import building, checking, devices, runner, store
 from .bundle import Bundle
 from .config import Selection
-from .package import unpack_image
+from .errors import ConfigError
 from .profiles import load_profile
 from .report import Report
+from .report.baseline import Baseline
 from .signature import Check
-from .validate import Validation, validate
+from .validate import Validation
 
 if TYPE_CHECKING:
     from .devices import Session
@@ -61,10 +62,7 @@ def connect(bundle: Bundle | _Path, device: str | None = None, *, threads: int |
 
 def check(bundle: Bundle | _Path, device: str | None = None) -> Validation:
     """Runs the reference cases of a bundle, or of an image archive, on a device."""
-    image = None if isinstance(bundle, Bundle) or not Path(bundle).is_file() else Path(bundle)
-    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
-        opened = _opened(bundle) if image is None else unpack_image(image, Path(scratch))
-        return validate(opened, device or devices.default_connect(opened.manifest.profile), image=image)
+    return checking.check(bundle if isinstance(bundle, Bundle) else Path(bundle), device)
 
 
 def run(
@@ -75,6 +73,9 @@ def run(
     targets: Sequence[str] | str = (),
     devices: Sequence[str] | str = (),
     source: _Path | None = None,
+    jobs: int | None = None,
+    baseline: _Path | None = None,
+    margin: float | None = None,
 ) -> Report:
     """Runs the stages of a deploy.yaml, as `edgeship run` does; `source` is its --from.
 
@@ -82,7 +83,13 @@ def run(
     """
     terms = ((each,) if isinstance(each, str) else tuple(each) for each in (models, targets, devices))
     earlier = None if source is None else Path(source)
-    outcome = runner.execute(runner.Request(Path(file), Path(out), None, Selection(*terms), earlier))
+    if jobs is not None and jobs < 1:
+        raise ConfigError(f"`jobs` must be 1 or more, not {jobs}")
+    before = Baseline.given(None if baseline is None else Path(baseline), margin)
+    request = runner.Request(
+        Path(file), Path(out), None, Selection(*terms), earlier, jobs=jobs, baseline=before
+    )
+    outcome = runner.execute(request)
     if outcome.error is not None:
         raise outcome.error
     return outcome.report

@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,13 +11,13 @@ from . import config, devices, progress, store
 from .compile import toolchain
 from .devices.local import emulator_command
 from .devices.machine import this_machine
+from .devices.pool import DEFAULT_JOBS, in_parallel
 from .errors import EdgeshipError
 from .planning import plan_run, reach
 from .profiles import Profile
 
 _REQUIRED = ("torch", "apache-tvm", "apache-tvm-ffi", "ziglang")
 _EXTRAS = ("timm", "torchvision", "transformers")
-_PROBES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ def examine(file: Path | None, selector: Sequence[str]) -> list[Finding]:
     used = {(device.name, device.target): device for job in plan.jobs for device in job.devices}
     reachable = [device for device in used.values() if device.connect and device.target in plan.profiles]
     reachable = [device for device in reachable if plan.deployment.targets[device.target].validated]
-    with progress.step("probing the devices"), ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-        return [*findings, *pool.map(lambda device: _device(device, plan.profiles), reachable)]
+    with progress.step("probing the devices"):
+        return [*findings, *in_parallel(lambda each: _device(each, plan.profiles), reachable, DEFAULT_JOBS)]
 
 
 def _tools() -> Iterator[Finding]:

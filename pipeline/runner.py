@@ -10,11 +10,13 @@ from .config import Job, Plan, Problem, Selection, Stage
 from .conversion import GRAPH_TEXT, Conversion
 from .errors import ConfigError, EdgeshipError, ToolError, UnsupportedModelError
 from .planning import plan_run, reach, reference_of
-from .report import REPORT, Artifact, Converted, Report, read_artifacts
+from .report import Artifact, Converted, Report, read_artifacts
+from .report.baseline import Baseline
+from .report.files import remove_verdicts, write_reports
+from .report.report import FAILED_ARRAYS
 from .signature import Check
-from .validate import Validation, validate
-
-_FAILURES = "failed-arrays"
+from .validate import Validation
+from .validate.rack import Task, validate_all
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Request:
     stage: Stage | None = None  # None: the file's own stages
     selection: Selection = field(default_factory=Selection)
     source: Path | None = None  # an earlier `out`, to use in place of building
+    jobs: int | None = None  # how many devices are worked on at once
+    baseline: Baseline | None = None
 
 
 @dataclass(frozen=True)
@@ -77,16 +81,14 @@ def execute(request: Request) -> Outcome:
             if earlier is not None and _is_in_place(request):
                 # The new report takes the place of the folder's index, so it lists them all again.
                 run.artifacts = {(each.model, each.target): each for each in earlier}
-            else:
-                # A run that is killed must not leave the last run's verdict.
-                (request.out / REPORT).unlink(missing_ok=True)
+            remove_verdicts(request.out, keep_index=_is_in_place(request))
             outcome = _attempt(request, earlier, run)
-            outcome.report.write(request.out)
+            write_reports(outcome.report, request.out)
             return outcome
     except (EdgeshipError, OSError) as error:
         outcome = run.finish(error)
         if isinstance(error, EdgeshipError) and not _is_in_place(request):
-            outcome.report.write(request.out)
+            write_reports(outcome.report, request.out)
         return outcome
 
 
@@ -103,7 +105,7 @@ def _attempt(request: Request, earlier: list[Artifact] | None, run: _Run) -> Out
         else:
             plan = _take_over(request, request.source, earlier, run)
         if "validate" in plan.stages:
-            _validate(plan, run)
+            _validate(plan, request, run)
     except (Exception, KeyboardInterrupt) as error:
         return run.finish(error)
     return run.finish(None)
@@ -188,28 +190,20 @@ def _take_over(request: Request, source: Path, earlier: list[Artifact], run: _Ru
     return plan
 
 
-def _validate(plan: Plan, run: _Run) -> None:
-    shutil.rmtree(run.out / _FAILURES, ignore_errors=True)
+def _validate(plan: Plan, request: Request, run: _Run) -> None:
+    shutil.rmtree(run.out / FAILED_ARRAYS, ignore_errors=True)
     run.unvalidated = {name for name, target in plan.deployment.targets.items() if not target.validated}
+    tasks: list[Task] = []
     for job in plan.jobs:
         if not job.devices:
             run.warnings.append(f"{_label(job)} is not validated: the selectors leave it no device")
         key = job.model.name, job.target
         packaged = run.artifacts[key].image
         image = None if packaged is None else run.out / packaged
-        for device in job.devices:
-            if job.target in run.unvalidated:
-                result = Validation(
-                    model=job.model.name,
-                    target=job.target,
-                    device=device.name,
-                    passed=False,
-                    status="skipped",
-                    error="its target has `validate: false`",
-                )
-            else:
-                result = validate(run.bundles[key], reach(device), image=image, arrays=run.out / _FAILURES)
-            run.validations.append(result)
+        is_wanted = job.target not in run.unvalidated
+        tasks += (Task(run.bundles[key], reach(device), image, is_wanted) for device in job.devices)
+    review = request.baseline.review if request.baseline else None
+    validate_all(tasks, run.validations, jobs=request.jobs, arrays=run.out / FAILED_ARRAYS, review=review)
 
 
 def _label(job: Job) -> str:

@@ -9,6 +9,8 @@ DType = Literal[
     "float16", "bfloat16", "float32", "float64",
 ]  # fmt: skip
 
+MAX_TENSOR_BYTES = 2_000_000_000  # of one input
+
 
 class Record(BaseModel):
     """A frozen value that is stored as JSON."""

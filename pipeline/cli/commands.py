@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -29,6 +29,16 @@ Devices = Annotated[
 ]
 Source = Annotated[
     Path | None, typer.Option("--from", metavar="DIR", help="Take an earlier --out, and build nothing.")
+]
+Jobs = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Devices to work on at once. Default: 16.")
+]
+BaselineFile = Annotated[
+    Path | None,
+    typer.Option("--baseline", metavar="REPORT", help="Fail a latency that is over this report's."),
+]
+Margin = Annotated[
+    float | None, typer.Option(metavar="PERCENT", help="How far over the baseline is allowed. Default: 20.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="JSON on stdout, and all else on stderr.")]
 
@@ -60,12 +70,18 @@ def _selection(models: list[str] | None, targets: list[str] | None, devices: lis
 
 
 def _execute(
-    stage: "Stage | None", file: Path, out: Path, selection: "Selection", as_json: bool, source: Path | None
+    stage: "Stage | None",
+    file: Path,
+    out: Path,
+    selection: "Selection",
+    as_json: bool,
+    source: Path | None,
+    **options: Any,
 ) -> None:
     from ..runner import Request, execute
 
     with terminal.working():
-        outcome = execute(Request(file, out, stage, selection, source))
+        outcome = execute(Request(file, out, stage, selection, source, **options))
     tables.show_report(sys.stderr if as_json else sys.stdout, outcome.report, out)
     if as_json:
         sys.stdout.write(outcome.report.to_json())
@@ -96,9 +112,15 @@ def _reusing_command(stage: "Stage | None") -> Callable[..., None]:
         targets: Targets = None,
         devices: Devices = None,
         source: Source = None,
+        jobs: Jobs = None,
+        baseline: BaselineFile = None,
+        margin: Margin = None,
         as_json: AsJson = False,
     ) -> None:
-        _execute(stage, file, out, _selection(models, targets, devices), as_json, source)
+        from ..report.baseline import Baseline
+
+        selection, before = _selection(models, targets, devices), Baseline.given(baseline, margin)
+        _execute(stage, file, out, selection, as_json, source, jobs=jobs, baseline=before)
 
     return command
 
@@ -124,20 +146,48 @@ app.command("validate", help="Check outputs and latency on the devices.")(_reusi
 def check(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE_OR_IMAGE")],
     connect: Annotated[str | None, typer.Argument(help="Default: local, else emulator.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write reports and failed arrays.")] = None,
+    identity_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The SSH key.")] = None,
+    known_hosts: Annotated[Path | None, typer.Option(metavar="FILE", help="The trusted host keys.")] = None,
+    workdir: Annotated[str | None, typer.Option(metavar="DIR", help="The device's work folder.")] = None,
+    timeout_s: Annotated[float | None, typer.Option(min=0.001, max=1e6, help="For each step.")] = None,
+    baseline: BaselineFile = None,
+    margin: Margin = None,
     as_json: AsJson = False,
 ) -> None:
     """Validate one bundle or image on one device."""
-    from .. import api
-    from ..report import Report
+    from ..checking import check_and_report
+    from ..report.baseline import Baseline
 
+    files = {"identity_file": identity_file, "known_hosts": known_hosts}
+    before = Baseline.given(baseline, margin)
     with terminal.working():
-        validation = api.check(bundle, connect)
-    status = Report.status_of([validation])
-    report = Report(passed=status == 0, exit_status=status, stages=("validate",), validations=(validation,))
-    tables.show_report(sys.stderr if as_json else sys.stdout, report, None)
+        report = check_and_report(bundle, connect, out, before, workdir=workdir, timeout_s=timeout_s, **files)
+    tables.show_report(sys.stderr if as_json else sys.stdout, report, out)
     if as_json:
         sys.stdout.write(report.to_json())
-    raise typer.Exit(status)
+    raise typer.Exit(report.exit_status)
+
+
+@app.command()
+def diagnose(
+    file: File = DEFAULT_FILE,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where diagnosis.json goes.")] = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the stage and the operator at which an output goes wrong."""
+    from ..diagnosis import diagnose
+    from .diagnosis import describe
+
+    with terminal.working():
+        diagnosis = diagnose(file, out, _selection(models, targets, devices))
+    print(describe(diagnosis), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(diagnosis.model_dump_json(indent=2))
+    raise typer.Exit(diagnosis.exit_status)
 
 
 @app.command()

@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 
 from .. import progress
@@ -15,40 +15,53 @@ def working() -> Iterator[None]:
     """Shows the steps of the work inside, and keeps stdout for its result."""
     with _stdout_to_stderr():
         if not sys.stderr.isatty():
-            with progress.listening(_logged_step):
+            with progress.listening(_logged_step), progress.watching(_log_result):
                 yield
             return
         from rich.console import Console
-        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+        from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        from .board import LiveProgress
 
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         # Names come from users, so nothing is read as markup.
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        spinners = Progress(*columns, console=console, transient=True)
+        spinners = LiveProgress(*columns, console=console, transient=True)
+        tell = partial(spinners.console.print, style="dim")
 
         @contextmanager
         def live_step(description: str) -> Iterator[None]:
             task = spinners.add_task(description)
             try:
-                with _timed(description, partial(spinners.console.print, style="dim")):
+                # A rack's many steps would scroll its table away.
+                with nullcontext() if spinners.rows else _timed(description, tell):
                     yield
             finally:
                 spinners.remove_task(task)
 
-        with spinners, progress.listening(live_step):
+        with spinners, progress.listening(live_step), progress.watching(spinners.show):
             yield
+
+
+def _log(line: str) -> None:
+    print(line + "\n", end="", file=sys.stderr, flush=True)  # in one write, as many threads log
+
+
+def _log_result(rows: Sequence[progress.Row], row: progress.Row | None) -> None:
+    if row is not None and row.is_finished:
+        tally = f"[{sum(each.is_finished for each in rows)}/{len(rows)}]"
+        _log(f"{tally} {row.device}: {row.subject}: {row.state}" + (f": {row.detail}" if row.detail else ""))
 
 
 @contextmanager
 def _logged_step(description: str) -> Iterator[None]:
-    log = partial(print, file=sys.stderr, flush=True)
-    log(f"{description} ...")
-    with _timed(description, log):
+    _log(f"{description} ...")
+    with _timed(description, _log):
         yield
 
 
 @contextmanager
-def _timed(description: str, tell: "partial[None]") -> Iterator[None]:
+def _timed(description: str, tell: Callable[[str], None]) -> Iterator[None]:
     start = time.monotonic()
     yield
     if (seconds := time.monotonic() - start) >= 1:

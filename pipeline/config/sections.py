@@ -1,5 +1,7 @@
 """The sections of a deploy.yaml, as types. `edgeship schema` is generated from them."""
 
+import math
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -17,6 +19,7 @@ from pydantic import (
 )
 
 from ..profiles import Architecture, Gpu, Precision
+from ..signature import MAX_TENSOR_BYTES
 from .places import Places
 from .values import (
     Connect,
@@ -123,6 +126,18 @@ class Input(Section):
 
     shape: tuple[Size, ...] | None = None
     dtype: SpelledDType | None = None
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        """The end of every range is run, so the largest shape counts."""
+        sizes = (size if isinstance(size, int) else size.max or size.min for size in self.shape or ())
+        bits = int(re.sub(r"\D", "", self.dtype or "float32") or 8)
+        if math.prod(sizes) * bits // 8 > MAX_TENSOR_BYTES:
+            raise ValueError(
+                f"a tensor of this shape is larger than {MAX_TENSOR_BYTES:,} bytes\n"
+                "Check its sizes, or lower an axis's `max`."
+            )
+        return self
 
 
 class PythonSamples(Section):

@@ -8,7 +8,7 @@ import torch
 
 from ..config import DynamicAxis, Input, Model, PythonSamples, suggest
 from ..errors import ConfigError
-from ..signature import Axis, TensorSpec
+from ..signature import MAX_TENSOR_BYTES, Axis, TensorSpec
 from .binding import Binding, Parameter, argument_of, forward_signature, is_tensor
 from .dtypes import DTYPES, dtype_name, to_array, to_tensor
 from .naming import leaves
@@ -107,6 +107,12 @@ def _read(
         for file in files:
             try:
                 with np.load(file) as archive:
+                    if any(entry.file_size > MAX_TENSOR_BYTES for entry in archive.zip.infolist()):
+                        problems.append(
+                            f"{where}: an array in {file.name} is larger than {MAX_TENSOR_BYTES:,} bytes\n"
+                            "  Save one case a file."
+                        )
+                        continue
                     yield f"{file.parent.name}/{file.name}" if names_repeat else file.name, dict(archive)
             except Exception as error:  # NumPy passes on whatever zipfile, zlib or pickle raises
                 problems.append(

@@ -58,17 +58,31 @@ def _quiet() -> Iterator[None]:
 
 
 def trace(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedProgram:
+    return decompose(subject, export(subject, example, kept))
+
+
+def export(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedProgram:
     """`kept` are the places of the wanted outputs among all that the model returns."""
     tensors = {spec.name: to_tensor(example.tensors[spec.name]) for spec in subject.inputs}
     # The exporter's own check of named ranges refuses many that hold; `axes.py` checks them instead.
     dynamic = tuple([Dim.AUTO if isinstance(size, str) else None for size in s.shape] for s in subject.inputs)
+    with _tracing(subject):
+        flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept)
+        shapes = (dynamic,) if subject.axes else None
+        return torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
+
+
+def decompose(subject: Subject, program: ExportedProgram) -> ExportedProgram:
+    with _tracing(subject):
+        decomposed: ExportedProgram = program.run_decompositions(decomposition_table())
+        return decomposed
+
+
+@contextlib.contextmanager
+def _tracing(subject: Subject) -> Iterator[None]:
     try:
         with _quiet(), torch.no_grad():
-            flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept)
-            shapes = (dynamic,) if subject.axes else None
-            program = torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
-            decomposed: ExportedProgram = program.run_decompositions(decomposition_table())
-            return decomposed
+            yield
     except EdgeshipError:
         raise
     except Exception as error:
@@ -91,6 +105,7 @@ def traced_inputs(program: ExportedProgram) -> list[torch.Tensor]:
 class Lowered:
     graph: Graph  # without its axes
     weights: dict[str, Array]
+    values: Mapping[torch.fx.Node, Any]  # what each of the program's nodes became
 
 
 def lower(
@@ -121,7 +136,7 @@ def lower(
             f"{subject.where()}: the model keeps state between calls, in {', '.join(state)}\n  {STATE_HINT}"
         )
     values = {node.attrs["name"]: stored[target] for target, node in weights.items() if node in used}
-    return Lowered(graph, {name: to_array(tensor) for name, tensor in values.items()})
+    return Lowered(graph, {name: to_array(tensor) for name, tensor in values.items()}, translator.values)
 
 
 def _input(spec: TensorSpec) -> Node:

@@ -2,10 +2,11 @@
 
 import os
 import socket
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import docker
 from docker.utils.socket import STDERR, frames_iter
@@ -13,12 +14,14 @@ from docker.utils.socket import STDERR, frames_iter
 from .. import progress
 from ..bundle import Bundle
 from ..errors import DeviceError
+from ..package import write_image
 from .device import Device, UnreachableError
 from .local import emulator_command
 from .machine import Machine, default_connect, this_machine
 from .process import AgentProcess, hang_up, relay
 
 _ENGINE_ERRORS = (docker.errors.DockerException, OSError)  # those of `requests` are OSErrors
+_TEMPORARY_NAME = "edgeship-session:latest"
 
 
 class Container:
@@ -40,12 +43,8 @@ class Container:
         return default_connect(bundle.manifest.profile) == "emulator"
 
     def start(self, bundle: Bundle, arguments: Sequence[str]) -> AgentProcess:
-        if self._image is None:
-            raise DeviceError(
-                f"{self._device.name}: `connect: docker` needs an image\n  Add the `package` stage."
-            )
         qemu = emulator_command(bundle.manifest.profile, self._device) if self.emulates(bundle) else []
-        with self._step("loading the image"), self._image.open("rb") as archive:
+        with self._step("loading the image"), self._archive(bundle) as archive:
             image = self._engine.images.load(archive)[0]
         with self._step("starting the container"):
             container = self._engine.containers.create(
@@ -68,6 +67,17 @@ class Container:
 
     def close(self) -> None:
         self._engine.close()
+
+    @contextmanager
+    def _archive(self, bundle: Bundle) -> Iterator[IO[bytes]]:
+        """The image that was given or, for a bundle that was never packaged, one that is made now."""
+        with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+            path = self._image or Path(scratch, "image.tar")
+            if self._image is None:
+                # Under one name, so that the engine's `image prune` can free the earlier ones.
+                write_image(bundle, path, _TEMPORARY_NAME, max_cases=1)
+            with path.open("rb") as archive:
+                yield archive
 
     @contextmanager
     def _step(self, doing: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from ..errors import ConfigError, DeviceError
 
 DEFAULT_TIMEOUT_S = 120.0
+EMULATOR_TIMEOUT_S = 900.0  # qemu runs vector code hundreds of times slower
 DEFAULT_WORKDIR = "~/.edgeship"
 PASSWORD_VARIABLE = "EDGESHIP_SSH_PASSWORD"
 PASSPHRASE_VARIABLE = "EDGESHIP_SSH_PASSPHRASE"
@@ -57,7 +58,8 @@ class Address:
         # `hostname` is in lower case, and an alias in ~/.ssh/config need not be.
         place = url.netloc.rpartition("@")[2]
         host = unquote(url.hostname) if place.startswith("[") else place.partition(":")[0]
-        return cls(url.scheme, host, port, unquote(url.username) if url.username else None, url.path[1:])
+        user = unquote(url.username) if url.username else None
+        return cls(url.scheme, host, port, user, url.path[1:])
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Device:
     @property
     def step_s(self) -> float:
         """The deadline for each step."""
-        return self.timeout_s or DEFAULT_TIMEOUT_S
+        return self.timeout_s or (EMULATOR_TIMEOUT_S if self.connect == "emulator" else DEFAULT_TIMEOUT_S)
 
     def timed_out(self, doing: str) -> DeviceError:
         return DeviceError(

@@ -1,37 +1,40 @@
 """TCP connections, with each kind of failure told apart."""
 
+import random
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from threading import Thread
 from typing import TypeVar
 
 from .device import Device, UnreachableError
+from .waiting import pause, within
 
 T = TypeVar("T")
 
 _PAUSES_S = (0.2, 0.8)
-_LONGEST_ATTEMPT_S = 10
+_LONGEST_DIAL_S = 10
+_LONGEST_EARLY_ATTEMPT_S = 30  # so that a login that stalls leaves time for another
 
 
 def retrying(device: Device, attempt: Callable[[float], T]) -> T:
     """Tries up to three times within the device's deadline. `attempt` is given the seconds that it has."""
     deadline = time.monotonic() + device.step_s
-    for pause in _PAUSES_S:
+    for seconds in _PAUSES_S:
         try:
-            return attempt(deadline - time.monotonic())
+            return attempt(min(deadline - time.monotonic(), _LONGEST_EARLY_ATTEMPT_S))
         except UnreachableError:
-            if time.monotonic() + 2 * pause > deadline:
+            if time.monotonic() + 2 * seconds > deadline:
                 raise
-            time.sleep(pause)
+            # Devices that one jump host turned away together should not come back together.
+            pause(seconds * random.uniform(0.5, 1.5))
     return attempt(deadline - time.monotonic())
 
 
 def dial(device: Device, host: str, port: int, seconds: float) -> socket.socket:
-    seconds = min(seconds, _LONGEST_ATTEMPT_S)
+    seconds = min(seconds, _LONGEST_DIAL_S)
     try:
-        link = _connect(host, port, seconds)
+        # A socket's own time-out does not cover the look-up. It is half, so that a second address has a turn.
+        link = within(seconds, lambda: socket.create_connection((host, port), seconds / 2))
     except (socket.gaierror, UnicodeError):
         fault = f"cannot resolve the name {host}\n  Check its spelling, and DNS."
     except ConnectionRefusedError:
@@ -45,18 +48,3 @@ def dial(device: Device, host: str, port: int, seconds: float) -> socket.socket:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return link
     raise UnreachableError(f"{device.name}: {fault}")
-
-
-def _connect(host: str, port: int, seconds: float) -> socket.socket:
-    """In a thread, since a socket's time-out does not cover the look-up of the name."""
-    outcome: Future[socket.socket] = Future()
-
-    def attempt() -> None:
-        try:
-            # Half, so that a second address gets its turn.
-            outcome.set_result(socket.create_connection((host, port), seconds / 2))
-        except (OSError, ValueError) as error:
-            outcome.set_exception(error)
-
-    Thread(target=attempt, daemon=True).start()
-    return outcome.result(seconds)

@@ -9,6 +9,7 @@ from ..errors import DeviceError
 from .device import Address, Device
 from .local import require_no_gpu
 from .network import dial, retrying
+from .turns import this_identity
 
 _DEFAULT_PORTS = {"tvm": 9090, "tracker": 9190}
 
@@ -25,10 +26,17 @@ def port_of(address: Address) -> int:
     return address.port or _DEFAULT_PORTS[address.scheme]
 
 
-def require_reachable(device: Device) -> None:
-    """TVM's own errors do not tell an unknown name from a refusal or a time-out."""
+def require_reachable(device: Device) -> str:
+    """Returns what stands for the server's machine.
+
+    TVM's own errors do not tell an unknown name from a refusal or a time-out.
+    """
     address = device.address
-    retrying(device, lambda seconds: dial(device, address.host, port_of(address), seconds)).close()
+    with retrying(device, lambda seconds: dial(device, address.host, port_of(address), seconds)) as link:
+        near, far = link.getsockname()[0], link.getpeername()[0]
+    if address.scheme == "tracker":  # It lends each server to one client at a time, and tells no more.
+        return f"{device.connect} as {device.name}"
+    return this_identity() if far == near or far.startswith("127.") else str(far)
 
 
 def shared_library(bundle: Bundle, device: Device) -> Path:

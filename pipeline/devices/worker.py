@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import ToolError
 from .process import hang_up
+from .waiting import interruptible
 
 _START_S = 120  # for this machine to import TVM, which is no step on the device
 
@@ -69,6 +70,7 @@ class Worker:
     def __init__(self) -> None:
         calls, their_calls = socket.socketpair()
         self._lifeline, their_lifeline = socket.socketpair()
+        self._waker = calls.dup()
         self._calls = Connection(calls.detach())
         with their_calls, their_lifeline:
             _server.fork(their_calls, their_lifeline)
@@ -93,11 +95,13 @@ class Worker:
     def close(self) -> None:
         hang_up(self._lifeline)
         self._lifeline.close()
+        self._waker.close()
         self._calls.close()
 
     def _reply(self, seconds: float) -> Any:
-        if not self._calls.poll(seconds):
-            raise TimeoutError
+        with interruptible(lambda: hang_up(self._waker)):
+            if not self._calls.poll(seconds):
+                raise TimeoutError
         succeeded, value = self._calls.recv()
         if not succeeded:
             raise CallError(value)

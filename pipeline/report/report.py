@@ -13,6 +13,7 @@ from ..validate.results import Validation
 
 FORMAT = 1
 REPORT = "report.json"
+FAILED_ARRAYS = "failed-arrays"
 
 
 class Converted(Record):

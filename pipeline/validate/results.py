@@ -7,6 +7,8 @@ from ..signature import Record
 Status = Literal["passed", "failed", "error", "unreachable", "skipped"]
 Rule = Literal["missing", "dtype", "shape", "non_finite", "elementwise", "top_k", "min_cosine"]
 
+OPTED_OUT = "its target has `validate: false`"  # the `error` of the one skip that fails no run
+
 
 class Failure(Record):
     """How one output broke a rule in one case. The index is of the worst element or a bad vector."""
@@ -26,6 +28,7 @@ class OutputResult(Record):
     name: str
     passed: bool
     max_abs_error: float | None  # over every case; None when it is not finite
+    tolerance_used: float | None = None  # the worst ratio of an error to its tolerance, if that is finite
     failures: tuple[Failure, ...] = ()  # one for each case that failed
 
 
@@ -45,8 +48,11 @@ class Validation(Record):
     warnings: tuple[str, ...] = ()
     latency_ms: Latency | None = None
     max_latency_ms: float | None = None
+    baseline_ms: float | None = None  # the p50 that `--baseline` held it to
     outputs: tuple[OutputResult, ...] = ()
     cases: int = 0  # how many were run
+    seconds: float = 0.0  # that all of it took
     connect: str | None = None
+    machine: str | None = None  # what the device says that it is
     bundle_digest: str | None = None
     versions: dict[str, str] = {}  # of the tools that built the bundle  # noqa: RUF012

@@ -2,16 +2,20 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from .. import progress
 from ..bundle import Bundle
 from ..devices import Device, NotRunnableError, Session, UnreachableError, connect
-from ..errors import BundleError, ConfigError, EdgeshipError
+from ..errors import BundleError, ConfigError, EdgeshipError, ToolError
+from ..signature import Check
 from ..tensors import Array, Case, save_tensors
-from .compare import Comparison, compare
+from .compare import Comparison, compare, tolerance_for
 from .results import Failure, Latency, OutputResult, Status, Validation
 
 _STATUSES: dict[type, Status] = {UnreachableError: "unreachable", NotRunnableError: "skipped"}
@@ -22,7 +26,10 @@ class _Findings:
     """Kept as they come, so that a wrong answer still counts when the device dies later."""
 
     emulated: bool
+    started: float = field(default_factory=time.monotonic)
+    machine: str | None = None
     cases: int = 0
+    ratios: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, list[Failure]] = field(default_factory=dict)
     latency: Latency | None = None
@@ -30,7 +37,12 @@ class _Findings:
 
 
 def validate(
-    bundle: Bundle, device: Device | str, *, image: Path | None = None, arrays: Path | None = None
+    bundle: Bundle,
+    device: Device | str,
+    *,
+    image: Path | None = None,
+    arrays: Path | None = None,
+    is_verified: bool = False,
 ) -> Validation:
     """A fault of the device, the bundle or the model is a result, and is never raised.
 
@@ -39,11 +51,12 @@ def validate(
     device = Device.of(device)
     found = _Findings(emulated=device.connect == "emulator")
     try:
-        bundle.verify()
+        if not is_verified:
+            bundle.verify()
         if not bundle.manifest.cases:
             raise BundleError(f"the bundle {bundle.path} has no reference case, so nothing can be proved")
         with connect(bundle, device, image=image) as session:
-            found.emulated = session.emulated
+            found.emulated, found.machine = session.emulated, getattr(session, "machine", None)
             with progress.step(f"{device.name}: checking {bundle.manifest.model}"):
                 for name, case in bundle.cases():
                     _check_case(bundle, session, name, case, found, arrays)
@@ -53,7 +66,16 @@ def validate(
                 found.latency = Latency(p50=timing.p50_ms, p99=timing.p99_ms)
     except EdgeshipError as error:
         found.fault = error
+    except OSError as error:  # Such as a lack of file descriptors, which should not end the others' checks.
+        found.fault = ToolError(
+            f"{device.name}: this machine failed: {error}\n  Free it up, or lower --jobs."
+        )
     return _conclude(bundle, device, found)
+
+
+def not_run(bundle: Bundle, device: Device, status: Status, why: str | None) -> Validation:
+    result = _conclude(bundle, device, _Findings(emulated=False))
+    return result.model_copy(update={"passed": False, "status": status, "error": why, "warnings": ()})
 
 
 def _check_case(
@@ -66,18 +88,28 @@ def _check_case(
     except ConfigError as error:
         absence = f"inputs that PyTorch took were refused: {error}"
     for output in dict.fromkeys([*(spec.name for spec in bundle.manifest.signature.outputs), *case.outputs]):
-        saved = None
+        saved, ratio = None, math.inf
         if output in got and output in case.outputs:
             result = compare(got[output], case.outputs[output], bundle.manifest.checks[output])
+            if math.isfinite(result.max_abs_error):
+                ratio = _tolerance_used(got[output], case.outputs[output], bundle.manifest.checks[output])
             if result.failure and arrays is not None:
                 saved = _save(arrays, {"got": got[output], "wanted": case.outputs[output]})
         else:
             result = Comparison(math.inf, Failure(rule="missing", message=absence))
         found.errors[output] = max(found.errors.get(output, 0.0), result.max_abs_error)
+        found.ratios[output] = max(found.ratios.get(output, 0.0), ratio)
         failures = found.failures.setdefault(output, [])
         if result.failure:
             failures.append(result.failure.model_copy(update={"case": name, "arrays": saved}))
     found.cases += 1
+
+
+@np.errstate(all="ignore")
+def _tolerance_used(got: Array, want: Array, check: Check) -> float:
+    wide = want.astype(np.float64)
+    ratios = np.abs(got.astype(np.float64) - wide) / tolerance_for(want, check).around(wide)
+    return float(np.fmax.reduce(ratios, axis=None, initial=0))  # NaN is 0 / 0, or a match of infinities
 
 
 def _save(folder: Path, arrays: Mapping[str, Array]) -> str:
@@ -107,6 +139,7 @@ def _conclude(bundle: Bundle, device: Device, found: _Findings) -> Validation:
             name=name,
             passed=not found.failures[name] and found.cases == len(manifest.cases),
             max_abs_error=error if math.isfinite(error) else None,
+            tolerance_used=found.ratios[name] if math.isfinite(found.ratios[name]) else None,
             failures=tuple(found.failures[name]),
         )
         for name, error in found.errors.items()
@@ -124,7 +157,9 @@ def _conclude(bundle: Bundle, device: Device, found: _Findings) -> Validation:
         max_latency_ms=budget,
         outputs=outputs,
         cases=found.cases,
+        seconds=round(time.monotonic() - found.started, 3),
         connect=device.connect,
+        machine=found.machine,
         bundle_digest=bundle.digest,
         versions=manifest.versions,
     )

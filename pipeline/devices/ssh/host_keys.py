@@ -40,6 +40,8 @@ def _names(patterns: str, host: str) -> bool:
         return False
 
     def matches(pattern: str) -> bool:
+        if "*" not in pattern and "?" not in pattern:  # a rack's file has too many lines to compile each
+            return pattern.removeprefix("!").lower() == host.lower()
         expression = re.escape(pattern.removeprefix("!")).replace(r"\*", ".*").replace(r"\?", ".")
         return re.fullmatch(expression, host, re.IGNORECASE) is not None
 

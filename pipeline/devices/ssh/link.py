@@ -16,14 +16,18 @@ from ...errors import DeviceError
 from ..device import Device, UnreachableError
 from ..network import dial
 from ..process import CHUNK, hang_up
+from ..waiting import interruptible
 from . import host_keys
 from .login import log_in
+from .proxy import Proxy
 from .settings import Hop, route
 
 LINK_ERRORS = (paramiko.SSHException, OSError, EOFError)
 
 _MARKER = b"edgeship-output-follows\n"
 _KEEPALIVE_S = 30
+_LOGINS_AT_ONCE = 8  # from 10 on, OpenSSH's default MaxStartups drops connections at random
+_LONGEST_QUEUE_S = 2
 
 # paramiko logs a traceback for each failure that it also raises.
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -39,11 +43,13 @@ class Result:
 class Link:
     def __init__(self, device: Device, seconds: float) -> None:
         self.device = device
-        self._base: socket.socket | paramiko.ProxyCommand | None = None
+        self._base: socket.socket | None = None
+        self._proxy: Proxy | None = None
         self._transports: list[paramiko.Transport] = []
         try:
-            with self.deadline(seconds) as expired:
-                for hop in route(device):
+            hops = route(device)
+            with _door(hops[0], seconds), self.deadline(seconds) as expired:
+                for hop in hops:
                     self._enter(hop, seconds, expired)
         except BaseException:
             self.close()
@@ -89,16 +95,16 @@ class Link:
         timer.daemon = True
         timer.start()
         try:
-            yield expired
+            with interruptible(self.close):
+                yield expired
         finally:
             timer.cancel()
 
     def close(self) -> None:
-        if isinstance(self._base, socket.socket):
+        if self._base is not None:
             hang_up(self._base)
-        elif self._base is not None:
-            self._base.process.kill()
-            self._base.process.wait()
+        if self._proxy is not None:
+            self._proxy.stop()
         for transport in self._transports:
             with suppress(*LINK_ERRORS):
                 transport.close()
@@ -116,7 +122,11 @@ class Link:
             host_keys.verify(transport.get_remote_server_key(), hop, name)
             log_in(transport, hop, name)
         except DeviceError as error:
-            raise (silent if expired.is_set() else error) from None
+            if expired.is_set():
+                raise silent from None
+            if isinstance(error, UnreachableError) and self._proxy and (said := self._proxy.stop()):
+                raise UnreachableError(f"{name}: the ProxyCommand to {place} failed: {said}") from None
+            raise
         except (OSError, paramiko.SSHException) as error:  # from known_hosts or ssh-agent
             raise DeviceError(f"{name}: cannot log in at {place}: {error}") from None
         transport.set_keepalive(_KEEPALIVE_S)
@@ -126,7 +136,8 @@ class Link:
             if self._transports:
                 return self._transports[-1].open_channel("direct-tcpip", (hop.host, hop.port), ("", 0))
             if hop.proxy_command:
-                self._base = paramiko.ProxyCommand(shlex.join(["sh", "-c", f"exec {hop.proxy_command}"]))
+                self._proxy = Proxy(hop.proxy_command)
+                self._base = self._proxy.link
             else:
                 self._base = dial(self.device, hop.host, hop.port, seconds)
             return self._base
@@ -134,6 +145,21 @@ class Link:
             raise UnreachableError(
                 f"{self.device.name}: the jump host cannot reach {hop.host} port {hop.port}: {error}"
             ) from None
+
+
+_doors: dict[tuple[str, int], threading.Semaphore] = {}
+
+
+@contextmanager
+def _door(hop: Hop, seconds: float) -> Iterator[None]:
+    """Paces the logins at one server, such as a rack's jump host. One that stalls holds up no queue."""
+    door = _doors.setdefault((hop.host, hop.port), threading.Semaphore(_LOGINS_AT_ONCE))
+    has_place = door.acquire(timeout=min(seconds / 4, _LONGEST_QUEUE_S))
+    try:
+        yield
+    finally:
+        if has_place:
+            door.release()
 
 
 def _shake_hands(transport: paramiko.Transport, place: str) -> None:

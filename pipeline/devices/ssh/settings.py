@@ -15,6 +15,7 @@ from ..device import Address, Device
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _SYSTEM_KNOWN_HOSTS = Path("/etc/ssh/ssh_known_hosts")
+_PLAIN_NAME = re.compile(r"\w[\w.@:%+-]*|::[\w:.]*")
 _DEEPEST = 16  # of includes and of jumps: past it, they are a loop
 
 
@@ -35,8 +36,7 @@ def route(device: Device) -> list[Hop]:
     """The jump hosts in order, and then the device."""
     path = Path.home() / ".ssh" / "config"
     try:
-        config = paramiko.SSHConfig.from_text("\n".join(_lines(path)) if path.exists() else "")
-        return _route(device, device.address, config, depth=0)
+        return _route(device, device.address, _lines(path) if path.exists() else [], depth=0)
     except (OSError, ValueError, ConfigError, paramiko.SSHException) as error:
         raise DeviceError(f"{device.name}: cannot use {path}: {error}") from None
 
@@ -60,10 +60,10 @@ def _lines(path: Path, block: str = "Host *", depth: int = 0) -> list[str]:
     return lines
 
 
-def _route(device: Device, address: Address, config: paramiko.SSHConfig, depth: int) -> list[Hop]:
+def _route(device: Device, address: Address, config: list[str], depth: int) -> list[Hop]:
     if depth > _DEEPEST:
         raise ValueError("its ProxyJump lines form a loop")
-    options = config.lookup(address.host)
+    options = _options(address, config)
     hops: list[Hop] = []
     if options.get("proxyjump", "none") != "none":
         for jump in options["proxyjump"].split(","):
@@ -72,6 +72,18 @@ def _route(device: Device, address: Address, config: paramiko.SSHConfig, depth: 
             )
             hops += way[-1:] if hops else way
     return [*hops, _hop(device, address, options, is_jump=depth > 0)]
+
+
+def _options(address: Address, config: list[str]) -> paramiko.SSHConfigDict:
+    # These two keywords put names into a shell command as they are, so OpenSSH refuses such names too.
+    runs_commands = any(re.match(r"\s*(proxycommand|match\b.*\bexec)\b", line, re.I) for line in config)
+    for name in filter(None, (address.host, address.user)):
+        if runs_commands and not _PLAIN_NAME.fullmatch(name):
+            raise ValueError(f"it has a ProxyCommand or `Match exec`, and a shell would interpret {name!r}")
+    # First, so that %p, %r and `Match user` see them.
+    given = [f"Port {address.port}"] if address.port else []
+    given += [f"User {address.user}"] if address.user and _PLAIN_NAME.fullmatch(address.user) else []
+    return paramiko.SSHConfig.from_text("\n".join([*given, *config])).lookup(address.host)
 
 
 def _hop(device: Device, address: Address, options: paramiko.SSHConfigDict, is_jump: bool) -> Hop:

@@ -12,6 +12,8 @@ from ..device import Device
 from ..machine import Machine
 from ..network import retrying
 from ..process import CHUNK, AgentProcess, relay
+from ..turns import BOOT_ID
+from ..waiting import subject_to
 from .files import FREE_KIB, free_bytes, install, workdir_word
 from .link import LINK_ERRORS, Link, output_of
 
@@ -23,19 +25,31 @@ class Ssh:
         self._device = device
         with progress.step(f"{device.name}: connecting"):
             self.link = retrying(device, lambda seconds: Link(device, seconds))
+        self._seen: tuple[str, Machine] | None = None
 
     def probe(self) -> Machine:
+        return self._look()[1]
+
+    def identity(self) -> str:
+        """What every name for this machine has in common."""
+        return self._look()[0] or self._device.address.host
+
+    def _look(self) -> tuple[str, Machine]:
+        if self._seen is not None:
+            return self._seen
         script = (
             f"folder={workdir_word(self._device.workdir)}; "
             'until cd "$folder" 2>/dev/null; do folder=$(dirname "$folder"); done; '
-            f'uname -s; uname -m; echo "$({FREE_KIB})"; cat /proc/cpuinfo /proc/meminfo'
+            f'uname -s; uname -m; echo "$({FREE_KIB})"; echo "$(cat {BOOT_ID})"; '
+            "cat /proc/cpuinfo /proc/meminfo"
         )
         result = self.link.run("looking at the device", script)
-        system, machine, df_line, proc = [*result.stdout.split("\n", 3), "", "", ""][:4]
+        system, machine, df_line, boot_id, proc = [*result.stdout.split("\n", 4), *[""] * 4][:5]
         if system != "Linux":
             found = f"it runs {system}" if system else f"its login ran no command. {result.stderr}".strip()
             raise DeviceError(f"{self._device.name}: the agent needs Linux and a shell, but {found}")
-        return Machine.parse(machine, proc, free_bytes(df_line))
+        self._seen = boot_id, Machine.parse(machine, proc, free_bytes(df_line))
+        return self._seen
 
     def emulates(self, bundle: Bundle) -> bool:
         return False
@@ -67,7 +81,7 @@ class Ssh:
 
         def kill() -> None:
             # The end of its stdin ends the agent, unless it is frozen.
-            with self.link.deadline(2 * _FAREWELL_S), suppress(DeviceError, *LINK_ERRORS):
+            with subject_to(None), self.link.deadline(2 * _FAREWELL_S), suppress(DeviceError, *LINK_ERRORS):
                 channel.shutdown_write()
                 if wait(_FAREWELL_S) is None:
                     self.link.run("stopping the agent", shlex.join(["kill", "-9", process_id.decode()]))

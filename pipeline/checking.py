@@ -1,0 +1,56 @@
+"""`edgeship check`: one bundle or image on one device, with no deploy.yaml, model source or torch."""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from . import store
+from .bundle import Bundle
+from .devices import Device, default_connect
+from .errors import ConfigError
+from .package import unpack_image
+from .report import REPORT, Report, read_artifacts
+from .report.baseline import Baseline
+from .report.files import remove_verdicts, write_reports
+from .report.report import FAILED_ARRAYS
+from .validate import Validation, validate
+
+
+def check(
+    source: Bundle | Path, connect: str | None, arrays: Path | None = None, **settings: Any
+) -> Validation:
+    """`settings` are those of a device, such as `timeout_s`."""
+    image = source if isinstance(source, Path) and source.is_file() else None
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+        if isinstance(source, Bundle):
+            bundle = source
+        else:
+            bundle = unpack_image(source, Path(scratch)) if image else Bundle.open(source)
+        connect = connect or default_connect(bundle.manifest.profile)
+        device = dataclasses.replace(Device.of(connect), **settings)
+        return validate(bundle, device, image=image, arrays=arrays, is_verified=bundle is not source)
+
+
+def check_and_report(
+    source: Path, connect: str | None, out: Path | None, baseline: Baseline | None, **settings: Any
+) -> Report:
+    if out is None:
+        return _report(check(source, connect, **settings), baseline)
+    with store.locked(out / ".lock", str(out)):
+        if (out / REPORT).exists() and read_artifacts(out):
+            raise ConfigError(
+                f"--out {out} holds a build, whose {REPORT} is its index\n  Give another folder."
+            )
+        remove_verdicts(out)
+        shutil.rmtree(out / FAILED_ARRAYS, ignore_errors=True)
+        report = _report(check(source, connect, out / FAILED_ARRAYS, **settings), baseline)
+        write_reports(report, out)
+    return report
+
+
+def _report(result: Validation, baseline: Baseline | None) -> Report:
+    result = baseline.review(result) if baseline else result
+    status = Report.status_of([result])
+    return Report(passed=status == 0, exit_status=status, stages=("validate",), validations=(result,))

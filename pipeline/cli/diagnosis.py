@@ -1,0 +1,34 @@
+"""What `edgeship diagnose` shows."""
+
+from collections.abc import Iterator
+
+from ..diagnosis import Diagnosis, Divergence
+
+_MOST_DEVICES = 6
+
+
+def describe(diagnosis: Diagnosis) -> str:
+    blocks = ["\n".join(_lines(divergence)) for divergence in diagnosis.divergences]
+    faults = (each for each in diagnosis.validations if each.status not in ("passed", "failed"))
+    blocks += (f"{each.status}: {each.model} for {each.target}: {each.error}" for each in faults)
+    if not diagnosis.divergences:
+        passed = sum(each.passed for each in diagnosis.validations)
+        blocks.append(f"Nothing diverges: {passed} of {len(diagnosis.validations)} validations passed.")
+    return "\n\n".join(blocks)
+
+
+def _lines(found: Divergence) -> Iterator[str]:
+    more = len(found.devices) - _MOST_DEVICES
+    devices = ", ".join(found.devices[:_MOST_DEVICES]) + (f" and {more} more" if more > 0 else "")
+    yield f"{found.model} for {found.target} on {devices}: output `{found.output}`, case `{found.case}`"
+    yield f"  {found.failure}\n"
+    width = max(len(trial.form) for trial in found.trials)
+    for trial in found.trials:
+        error = "" if trial.max_abs_error is None else f"max error {trial.max_abs_error:.1e}"
+        yield f"  {trial.form:{width}}   {'right' if trial.passed else 'wrong'}   {error}".rstrip()
+    yield f"\n  stage:    {found.stage}"
+    yield f"  operator: {found.operator or 'none: the output is an input or a weight'}"
+    yield f"  module:   {found.module or 'the forward() of the model itself'}"
+    if found.difference:
+        yield f"  there:    {found.difference}"
+    yield f"  {found.advice}"

@@ -1,0 +1,180 @@
+"""Runs each form that a model takes on its way to a Graph, and finds where one parts from the one before."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..graph import Node, Origin
+from ..graph.evaluate import node_values
+from ..tensors import Array
+from . import references
+from .axes import example_for_tracing, read_trace
+from .dtypes import is_plain, to_array, to_tensor
+from .loading import LoadedModel
+from .naming import leaves
+from .outputs import select_outputs
+from .refusals import module_path
+from .subject import Sample
+from .symbols import Symbols
+from .tracing import decompose, export, lower, traced_inputs
+
+Arrays = Mapping[str, Array]
+# Given what a value is and what it should be: how they differ, or None.
+Difference = Callable[[Array, Array], str | None]
+Culprit = tuple[Origin, str | None]
+
+_Values = dict[torch.fx.Node, Array]
+
+
+class Forms:
+    """Eager PyTorch, the exported program, that program decomposed, and the Graph."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        subject = loaded.subject
+        with loaded.code.active(), references.keeping_buffers(subject.module):
+            result = references.run_eagerly(subject, subject.samples[0])
+            outputs = select_outputs(subject, result)
+            returned = [name for name, _ in leaves(result)]
+            example = example_for_tracing(subject)
+            self._exported = export(subject, example, [returned.index(name) for name in outputs.values()])
+            self._decomposed = decompose(subject, self._exported)
+            traced = read_trace(subject, example, traced_inputs(self._decomposed))
+            self._outputs = list(outputs)
+            symbols = Symbols(traced.symbols)
+            self._lowered = lower(traced.subject, self._decomposed, symbols, example, self._outputs)
+
+    def exported(self, inputs: Arrays, output: str) -> Array:
+        return self._run(self._exported, inputs)[self._result(self._exported, output)]
+
+    def decomposed(self, inputs: Arrays, output: str) -> Array:
+        return self._run(self._decomposed, inputs)[self._result(self._decomposed, output)]
+
+    def culprit_in_export(self, inputs: Arrays, output: str, difference: Difference) -> Culprit:
+        subject = self._loaded.subject
+        sample = Sample("the case", {name: to_tensor(array) for name, array in inputs.items()})
+        with self._loaded.code.active(), references.keeping_buffers(subject.module), _Recorder() as eager:
+            references.run_eagerly(subject, sample)
+        node = self._first_stranger(self._exported, inputs, output, eager.values, difference)
+        return _origin(node), None
+
+    def culprit_in_decomposition(self, inputs: Arrays, output: str, difference: Difference) -> Culprit:
+        known = self._run(self._exported, inputs).values()
+        node = self._first_stranger(self._decomposed, inputs, output, known, difference)
+        # The operator that was decomposed is the one that the user wrote.
+        exported = {each.name: each for each in self._exported.graph.nodes}
+        names = (source.name for source in node.meta.get("from_node", ()))
+        return _origin(next((exported[name] for name in names if name in exported), node)), None
+
+    def culprit_in_lowering(self, inputs: Arrays, output: str, difference: Difference) -> Culprit:
+        wanted = self._run(self._decomposed, inputs)
+        lowered = {node: value for node, value in self._lowered.values.items() if isinstance(value, Node)}
+        kept = set(lowered.values())
+        computed = node_values(self._lowered.graph, self._lowered.weights, inputs)
+        got = {node: value for node, value in computed if node in kept}
+
+        def fault(node: torch.fx.Node) -> str | None:
+            return difference(got[lowered[node]], wanted[node]) if lowered.get(node) in got else None
+
+        node = _first_wrong(self._result(self._decomposed, output), wanted, lambda each: bool(fault(each)))
+        return _origin(node), fault(node)
+
+    def _first_stranger(
+        self,
+        program: ExportedProgram,
+        inputs: Arrays,
+        output: str,
+        known: Iterable[Array],
+        difference: Difference,
+    ) -> torch.fx.Node:
+        """The two forms have different operators, so a value is right if the earlier form had it anywhere."""
+        values = self._run(program, inputs)
+        alike = defaultdict(list)
+        for value in known:
+            alike[value.shape, value.dtype].append(value)
+
+        def is_stranger(node: torch.fx.Node) -> bool:
+            value = values[node]
+            return all(difference(value, other) for other in alike[value.shape, value.dtype])
+
+        return _first_wrong(self._result(program, output), values, is_stranger)
+
+    def _run(self, program: ExportedProgram, inputs: Arrays) -> _Values:
+        given = (to_tensor(inputs[spec.name]) for spec in self._loaded.subject.inputs)
+        held: dict[Any, Any] = {**program.state_dict, **program.constants}
+        arguments = [
+            next(given) if spec.kind == InputKind.USER_INPUT else held.get(spec.target, torch.empty(0))
+            for spec in program.graph_signature.input_specs
+        ]
+        interpreter = _Interpreter(program.graph_module)
+        with torch.no_grad(), references.keeping_buffers(self._loaded.subject.module):
+            interpreter.run(*arguments, enable_io_processing=False)
+        return interpreter.values
+
+    def _result(self, program: ExportedProgram, output: str) -> torch.fx.Node:
+        results = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+        nodes: list[torch.fx.Node] = [node for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        return nodes[self._outputs.index(output)]
+
+
+def _snapshots(result: Any) -> Iterator[Array]:
+    """Copies, as a later operator may work in place."""
+    tensors = (leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))
+    return (to_array(tensor).copy() for tensor in tensors if is_plain(tensor))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Array] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.values += _snapshots(result)
+        return result
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__(module)
+        self.values: _Values = {}
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        result = super().run_node(n)
+        if isinstance(result, torch.Tensor) and is_plain(result):
+            self.values[n] = to_array(result).copy()
+        return result
+
+
+def _first_wrong(
+    result: torch.fx.Node, values: _Values, is_wrong: Callable[[torch.fx.Node], bool]
+) -> torch.fx.Node:
+    """The earliest node from which wrong values lead all the way to the result.
+
+    A difference that heals on the way, such as another spelling of a mask, is not the cause.
+    """
+    wrong, seen, pending = {result}, set(), list(result.all_input_nodes)
+    while pending:
+        node = pending.pop()
+        if node in seen or node.op != "call_function":
+            continue
+        seen.add(node)
+        if node not in values:  # several results, or a number
+            pending += node.all_input_nodes
+        elif is_wrong(node):
+            wrong.add(node)
+            pending += node.all_input_nodes
+    return next(node for node in result.graph.nodes if node in wrong)
+
+
+def _origin(node: torch.fx.Node) -> Origin:
+    if node.target is operator.getitem and isinstance(source := node.args[0], torch.fx.Node):
+        return Origin(f"{source.name}:{node.args[1]!s}", module_path(source))
+    return Origin(f"{node.name}:0", module_path(node))

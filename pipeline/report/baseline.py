@@ -1,0 +1,85 @@
+"""`--baseline`: holds each latency to that of an earlier report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, PositiveFloat, TypeAdapter, ValidationError
+
+from ..bundle import read_versioned
+from ..errors import BundleError, ConfigError
+from ..validate.results import Validation
+from .report import FORMAT, REPORT
+
+DEFAULT_MARGIN = 20.0  # per cent
+
+
+class _Latency(BaseModel):
+    p50: PositiveFloat
+
+
+class _Entry(BaseModel):
+    """The part of a validation that is needed, whatever else the version that wrote it has added."""
+
+    model: str
+    target: str
+    device: str
+    connect: str | None = None
+    latency_ms: _Latency | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    p50_ms: Mapping[tuple[str, str, str], float]  # by model, target, and the device's name or `connect`
+    margin: float
+
+    @classmethod
+    def given(cls, path: Path | None, margin: float | None) -> "Baseline | None":
+        """From the two options. It is read at once, as the run may well replace that very file."""
+        if path is None:
+            if margin is not None:
+                raise ConfigError(f"a margin needs a baseline\n  Give --baseline an earlier {REPORT}.")
+            return None
+        margin = DEFAULT_MARGIN if margin is None else margin
+        if not 0 <= margin < float("inf"):
+            raise ConfigError(f"the margin must be a percentage of 0 or more, not {margin}")
+        file = path / REPORT if path.is_dir() else path
+        hint = f"Give --baseline the {REPORT} of an earlier run."
+        if not file.is_file():
+            raise ConfigError(f"the baseline {file} does not exist\n  {hint}")
+        try:
+            entries = TypeAdapter(list[_Entry]).validate_python(
+                read_versioned(file, FORMAT).get("validations")
+            )
+        except BundleError as error:
+            raise ConfigError(f"the baseline {error}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, ("validations", *first["loc"])))
+            raise ConfigError(
+                f"the baseline {file} is no report: {place}: {first['msg']}\n  {hint}"
+            ) from None
+        timed = [(each, each.latency_ms.p50) for each in entries if each.latency_ms]
+        # `edgeship check` has no name for its device but the address.
+        by_address = {(e.model, e.target, e.connect): p50 for e, p50 in timed if e.connect}
+        return cls(by_address | {(e.model, e.target, e.device): p50 for e, p50 in timed}, margin)
+
+    def review(self, result: Validation) -> Validation:
+        if result.latency_ms is None:
+            return result
+        keys = [(result.model, result.target, name or "") for name in (result.device, result.connect)]
+        before = next((self.p50_ms[key] for key in keys if key in self.p50_ms), None)
+        if before is None:
+            warning = (
+                f"the baseline has no latency for {result.target} on {result.device}, so none is compared"
+            )
+            return result.model_copy(update={"warnings": (*result.warnings, warning)})
+        result, now = result.model_copy(update={"baseline_ms": before}), result.latency_ms
+        if now.p50 <= before * (1 + self.margin / 100):
+            return result
+        error = (
+            f"the latency is {now.p50:.4g} ms (p50), {100 * (now.p50 / before - 1):,.0f}% over the "
+            f"baseline's {before:.4g} ms, and the margin is {self.margin:g}%"
+        )
+        error = "\n".join(filter(None, [result.error, error]))
+        return result.model_copy(update={"passed": False, "status": "failed", "error": error})

@@ -1,0 +1,25 @@
+"""The three files in which a report is written."""
+
+from pathlib import Path
+
+from ..store import replacing
+from .report import REPORT, Report
+
+JUNIT = "junit.xml"
+PAGE = "report.html"
+
+
+def write_reports(report: Report, folder: Path) -> None:
+    from .junit import junit_xml
+    from .page import html_page  # Jinja and NumPy are slow to import
+
+    report.write(folder)
+    for name, content in ((JUNIT, junit_xml(report)), (PAGE, html_page(report, folder))):
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)
+
+
+def remove_verdicts(folder: Path, *, keep_index: bool = False) -> None:
+    """A run that is killed must not leave the last run's verdict. report.json is also the folder's index."""
+    for name in (JUNIT, PAGE) if keep_index else (REPORT, JUNIT, PAGE):
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,64 @@
+"""junit.xml: a suite for each model and target, and in it a test for each device."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ..validate.results import OPTED_OUT, Validation
+from .report import Report
+from .text import writable
+
+
+def junit_xml(report: Report) -> bytes:
+    root = Element("testsuites", name="edgeship")
+    suites: dict[tuple[str, str], Element] = {}
+    for result in report.validations:
+        key = result.model, result.target
+        if key not in suites:
+            suites[key] = _suite(root, result)
+        _add_validation(suites[key], result)
+    # Whatever else fails the run must show too, and some CI systems refuse a file with no test.
+    is_shown = root.find(".//failure") is not None or root.find(".//error") is not None
+    if report.error or not suites or not (report.passed or is_shown):
+        case = SubElement(SubElement(root, "testsuite", name="edgeship"), "testcase", classname="edgeship")
+        case.attrib |= {"name": "run", "time": "0"}
+        if not report.passed:
+            why = report.error or f"the run ended with exit status {report.exit_status}: see report.json"
+            _add_verdict(case, "failure" if report.exit_status == 1 and not is_shown else "error", "run", why)
+    for group in (root, *root):
+        counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        group.attrib |= {name: str(len(list(group.iter(tag)))) for name, tag in counted.items()}
+        group.set("time", f"{sum(float(case.attrib['time']) for case in group.iter('testcase')):.3f}")
+    indent(root)
+    return writable(f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n')
+
+
+def _suite(root: Element, first: Validation) -> Element:
+    suite = SubElement(root, "testsuite", name=f"{first.model} for {first.target}")
+    properties = SubElement(suite, "properties")
+    for name, value in {"bundle_digest": first.bundle_digest or "", **first.versions}.items():
+        SubElement(properties, "property", name=name, value=value)
+    return suite
+
+
+def _add_validation(suite: Element, result: Validation) -> None:
+    names = {"classname": f"{result.model}.{result.target}", "name": result.device}
+    case = SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
+    if not result.passed:
+        # As in the exit status, a skip that the file did not ask for is an error.
+        tag = "failure" if result.status == "failed" else "skipped" if result.error == OPTED_OUT else "error"
+        _add_verdict(case, tag, result.status, result.error or result.status)
+    lines = [f"device: {result.machine}"] if result.machine else []
+    for output in result.outputs:
+        lines.append(f"{output.name}: largest error {output.max_abs_error}")
+        lines += (f"  case {failure.case}: {failure.message}" for failure in output.failures)
+    if result.latency_ms:
+        lines.append(f"latency: p50 {result.latency_ms.p50:.4g} ms, p99 {result.latency_ms.p99:.4g} ms")
+    lines += (f"warning: {warning}" for warning in result.warnings)
+    if lines:
+        SubElement(case, "system-out").text = "\n".join(lines)
+
+
+def _add_verdict(case: Element, tag: str, kind: str, text: str) -> None:
+    verdict = SubElement(case, tag, message=text.partition("\n")[0])
+    if tag != "skipped":
+        verdict.set("type", kind)
+    verdict.text = text

@@ -1,0 +1,82 @@
+"""report.html: one page that needs no script, no network and no other file."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..validate.results import Failure, Validation
+from . import plots
+from .report import FAILED_ARRAYS, Report
+from .text import writable
+
+_TEMPLATE = Path(__file__).with_name("page.html.in")
+_MOST_SCATTERS = 6  # for each model and target
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The validations of one bundle."""
+
+    results: list[Validation]
+    outputs: list[str]
+    latency_span: float
+    scatters: list[tuple[Validation, str, Failure, plots.Scatter]]
+
+
+def html_page(report: Report, folder: Path) -> bytes:
+    by_bundle: dict[tuple[str, str], list[Validation]] = {}
+    for result in report.validations:
+        by_bundle.setdefault((result.model, result.target), []).append(result)
+    groups = [
+        _Group(
+            results,
+            list(dict.fromkeys(output.name for result in results for output in result.outputs)),
+            plots.latency_span(results),
+            list(_scatters(results, folder / FAILED_ARRAYS)),
+        )
+        for results in by_bundle.values()
+    ]
+    warnings = [*report.warnings, *(f"{m.model}: {text}" for m in report.models for text in m.warnings)]
+    warnings += (f"{result.model}: {text}" for result in report.validations for text in result.warnings)
+    templates = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"figure": _figure, "ratio_position": plots.ratio_position, "by_name": _by_name}
+    page = templates.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
+        report=report,
+        groups=groups,
+        counts=Counter(result.status for result in report.validations),
+        warnings=list(dict.fromkeys(warnings)),
+        ticks=plots.RATIO_TICKS,
+        arrays=FAILED_ARRAYS,
+    )
+    return writable(page)
+
+
+def _scatters(
+    results: Sequence[Validation], arrays: Path
+) -> Iterator[tuple[Validation, str, Failure, plots.Scatter]]:
+    """The first failure of each output. Devices that fail in the same way share one plot."""
+    firsts = (
+        (r, output.name, output.failures[0]) for r in results for output in r.outputs if output.failures
+    )
+    distinct: dict[tuple[str, str], tuple[Validation, str, Failure]] = {}
+    for result, name, failure in firsts:
+        distinct.setdefault((name, failure.message), (result, name, failure))
+    for result, name, failure in list(distinct.values())[:_MOST_SCATTERS]:
+        if scatter := plots.scatter(arrays, failure):
+            yield result, name, failure, scatter
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def _by_name(items: Sequence[Any]) -> dict[str, Any]:
+    return {item.name: item for item in items}
