@@ -11,7 +11,7 @@ from .errors import ConfigError
 from .package import image_reference
 from .profiles import Profile
 
-_STAGES: tuple[Stage, ...] = (*BUILD_STAGES, "validate")
+_STAGES: tuple[Stage, ...] = (*BUILD_STAGES, "validate", "publish")
 
 
 def plan_run(
@@ -59,7 +59,11 @@ def _stage_problems(plan: Plan) -> Iterator[Problem]:
         if stage in plan.stages and stage not in _STAGES:
             message = f"this version of edgeship has no `{stage}` stage"
             yield Problem(("stages", index), message, "Remove it, or run `edgeship validate`.")
-    if "package" not in plan.stages:
+    unset = any(problem.path == ("package", "registry") for problem in plan.problems)
+    if "publish" in plan.stages and plan.deployment.package.registry is None and not unset:
+        hint = 'Name one, as in `package: {registry: "ghcr.io/acme"}`.'
+        yield Problem(("package", "registry"), "the `publish` stage needs a registry", hint)
+    if not {"package", "publish"} & set(plan.stages):
         return
     owners: dict[str, Job] = {}
     for job in plan.jobs:

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import building, config, progress, reuse, store
+from . import building, config, progress, publishing, reuse, store
 from .bundle import Bundle
 from .config import Job, Plan, Problem, Selection, Stage
 from .conversion import GRAPH_TEXT, Conversion
@@ -106,6 +106,8 @@ def _attempt(request: Request, earlier: list[Artifact] | None, run: _Run) -> Out
             plan = _take_over(request, request.source, earlier, run)
         if "validate" in plan.stages:
             _validate(plan, request, run)
+        if "publish" in plan.stages:
+            _publish(plan, run)
     except (Exception, KeyboardInterrupt) as error:
         return run.finish(error)
     return run.finish(None)
@@ -177,6 +179,8 @@ def _take_over(request: Request, source: Path, earlier: list[Artifact], run: _Ru
             f"{source} holds no bundle of {', '.join(absent)}\n"
             "  Build into it again, or narrow this run with --model and --target."
         )
+    if "publish" in plan.stages:
+        publishing.require_images(plan, artifacts)
     for job in plan.jobs:
         key = job.model.name, job.target
         run.artifacts[key], run.bundles[key] = artifacts[key], bundles[key]
@@ -204,6 +208,16 @@ def _validate(plan: Plan, request: Request, run: _Run) -> None:
         tasks += (Task(run.bundles[key], reach(device), image, is_wanted) for device in job.devices)
     review = request.baseline.review if request.baseline else None
     validate_all(tasks, run.validations, jobs=request.jobs, arrays=run.out / FAILED_ARRAYS, review=review)
+
+
+def _publish(plan: Plan, run: _Run) -> None:
+    cleared, withheld = publishing.sort_out(plan, run.validations)
+    run.warnings += withheld
+    for artifact in publishing.publish(plan, cleared, run.artifacts, run.out):
+        run.artifacts[artifact.model, artifact.target] = artifact
+    # A bundle with no device has no validation that would fail the run.
+    if withheld and Report.status_of(run.validations, run.unvalidated) == 0:
+        raise ToolError(f"{withheld[0]}\n  Give it a device to validate on, or its target `validate: false`.")
 
 
 def _label(job: Job) -> str:

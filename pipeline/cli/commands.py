@@ -140,6 +140,7 @@ app.command("convert", help="Export each model and record its outputs.")(_buildi
 app.command("compile", help="Build a bundle per model and target.")(_building_command("compile"))
 app.command("package", help="Build an OCI image per model and target.")(_building_command("package"))
 app.command("validate", help="Check outputs and latency on the devices.")(_reusing_command("validate"))
+app.command("publish", help="Push the images that passed to the registry.")(_reusing_command("publish"))
 
 
 @app.command()

@@ -60,6 +60,9 @@ def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
     headers = ("model", "target", "device", "output", "max error", "latency", "result")
     show_table(stream, headers, (row for each in report.validations for row in _validation_rows(each)))
 
+    for artifact in report.artifacts if "publish" in report.stages else ():
+        if artifact.published:
+            _say(stream, f"published {artifact.published} ({(artifact.sent_bytes or 0) / 1e6:,.1f} MB sent)")
     remarks = [f"note: {model.model}: {note}" for model in report.models for note in model.notes]
     remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)
     remarks += (f"warning: {v.model}: {warning}" for v in report.validations for warning in v.warnings)

@@ -230,6 +230,8 @@ def _is_used(
             return any(device.key for device in devices)
         case ("devices" | "device_defaults", *_):
             return "validate" in stages
+        case ("package", "registry" | "tag" | "insecure") if "publish" in stages:
+            return True
         case (section, *_) if section in STAGES:
             return section in stages
     return True

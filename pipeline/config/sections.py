@@ -275,6 +275,7 @@ class Package(Section):
         default=None, description="HOST[:PORT][/PATH], which image names start with"
     )
     tag: ImageTag = "latest"
+    insecure: bool = Field(default=False, description="Push to a registry that has no TLS")
     max_cases: PositiveInt = Field(default=3, description="How many reference cases an image holds")
 
 

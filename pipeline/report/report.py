@@ -35,6 +35,8 @@ class Artifact(Record):
     reference: str | None = None
     digest: str | None = None
     archive_digest: str | None = None
+    published: str | None = None  # REPOSITORY@DIGEST, once the registry's tag has moved
+    sent_bytes: int | None = None  # of the layers that the registry lacked
 
     @field_validator("bundle", "image")
     @classmethod
