@@ -80,7 +80,8 @@ class Server(Client):
 
     def wait_for_log(self, pattern):
         wait_until(lambda: re.search(pattern, self.log) or not self._reader.is_alive())
-        assert (found := re.search(pattern, self.log)), self.log
+        found = re.search(pattern, self.log)
+        assert found, self.log
         return found
 
     def wait_for_port(self):

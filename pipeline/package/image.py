@@ -102,7 +102,8 @@ def _environment(profile: Profile) -> list[str]:
     search = [f"LD_LIBRARY_PATH={':'.join(library_folders(profile))}"] if profile.link == "dynamic" else []
     # With these, NVIDIA's container runtime mounts the driver and the GPUs.
     gpu = ["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=compute"] if profile.accelerator else []
-    return search + gpu
+    # Also where a user's own `serve …` replaces the default command.
+    return ["EDGESHIP_HOST=0.0.0.0", *search, *gpu]
 
 
 def _add_layer(archive: tarfile.TarFile, files: Mapping[str, Path | bytes], scratch: Path) -> dict[str, Any]:

@@ -1,0 +1,164 @@
+"""Pushing to Debian's docker-registry, read back with skopeo."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from edgeship import runner
+from edgeship.errors import ToolError
+from edgeship.package import write_image
+from edgeship.package.publish import push_images
+
+from tests import probes
+from tests.registry import BASIC, PASSWORD, REFRESH_TOKEN, USER, cut_link, running_registry
+
+
+@pytest.fixture(autouse=True)
+def docker_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    return tmp_path / "config.json"
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """By name: the archive and its digest."""
+    folder = tmp_path_factory.mktemp("images")
+    made = {}
+    for name, options in {"old": {}, "new": {"bias": -probes.B}, "arm": {"target": "armv7"}}.items():
+        bundle = probes.affine(folder / name, **options)
+        made[name] = folder / f"{name}.tar", write_image(bundle, folder / f"{name}.tar", "affine:t", 3)
+    return made
+
+
+@pytest.fixture
+def registry(tmp_path):
+    with running_registry(tmp_path / "registry") as address:
+        yield address
+
+
+def inspect(reference):
+    """None where the registry has no such image."""
+    command = [
+        "skopeo",
+        "inspect",
+        "--tls-verify=false",
+        f"--creds={USER}:{PASSWORD}",
+        f"docker://{reference}",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 or "manifest unknown" in result.stderr, result.stderr
+    return json.loads(result.stdout or "null")
+
+
+def push(reference, image):
+    [pushed] = push_images({reference: image[0]})
+    return pushed
+
+
+def test_the_digest_platform_and_labels_arrive(registry, images, tmp_path):
+    pushed = push(f"{registry}/acme/lab/affine-pi:v1", images["arm"])
+    seen = inspect(pushed.reference)
+    assert (seen["Digest"], seen["Architecture"]) == (images["arm"][1], "arm")
+    assert json.loads(seen["Labels"]["edgeship.signature"])["inputs"][0]["name"] == "x"
+    copy = ["copy", "--src-tls-verify=false", f"docker://{pushed.pinned}", f"dir:{tmp_path / 'pulled'}"]
+    subprocess.run(["skopeo", "--insecure-policy", *copy], check=True, capture_output=True)
+
+
+def test_only_what_the_registry_lacks_is_sent(registry, images):
+    first, twin = push_images({f"{registry}/{name}:v1": images["old"][0] for name in ("a", "b")})
+    assert first.sent_bytes > 1e6 and twin.sent_bytes == 0
+    assert inspect(twin.reference)["Digest"] == images["old"][1]
+    assert push(f"{registry}/a:v2", images["old"]).sent_bytes == 0
+    assert 0 < push(f"{registry}/a:v1", images["new"]).sent_bytes < 1e5
+    assert inspect(f"{registry}/a:v1")["Digest"] == images["new"][1]
+
+
+@pytest.mark.parametrize(
+    ("login", "kept"), [("basic", "file"), ("basic", "helper"), ("token", "file"), ("token", "identity")]
+)
+def test_dockers_login_is_used(tmp_path, images, docker_config, monkeypatch, login, kept):
+    helper = tmp_path / "docker-credential-tests"
+    helper.write_text(
+        f"#!/bin/sh\ncat >/dev/null\necho '{json.dumps({'Username': USER, 'Secret': PASSWORD})}'"
+    )
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with running_registry(tmp_path / "registry", login) as registry:
+        reference = f"{registry}/acme/a:v1"
+        with pytest.raises(ToolError, match="needs a login"):
+            push(reference, images["old"])
+        right = {
+            "file": {"auths": {registry: {"auth": BASIC}}},
+            "helper": {"credHelpers": {registry: "tests"}},
+            "identity": {"auths": {registry: {"identitytoken": REFRESH_TOKEN}}},
+        }
+        docker_config.write_text(json.dumps(right[kept]))
+        list(push_images({reference: images["old"][0], f"{registry}/acme/b:v1": images["old"][0]}))
+        wrong = base64.b64encode(b"robot:hunter2").decode()
+        docker_config.write_text(json.dumps({"auths": {registry: {"auth": wrong}}}))
+        with pytest.raises(ToolError, match="refused the login") as refusal:
+            push(reference, images["new"])
+        assert "hunter2" not in str(refusal.value) and wrong not in str(refusal.value)
+        assert inspect(reference)["Digest"] == images["old"][1]
+
+
+def test_a_cut_connection_moves_no_tag_and_a_rerun_goes_on(registry, images):
+    push(f"{registry}/a:v1", images["old"])
+    with cut_link(registry, after_bytes=1_000_000) as link, pytest.raises(ToolError, match="connection"):
+        list(push_images({f"{link}/a:v1": images["new"][0], f"{link}/b:v1": images["arm"][0]}))
+    assert inspect(f"{registry}/a:v1")["Digest"] == images["old"][1]
+    assert inspect(f"{registry}/b:v1") is None
+    assert push(f"{registry}/a:v1", images["new"]).sent_bytes == 0
+
+
+@pytest.fixture
+def publish(starter, tmp_path):
+    def run(package, replace=("", ""), source=starter / "build"):
+        project = shutil.copytree(starter, tmp_path / "project", ignore=shutil.ignore_patterns("build"))
+        text = (project / "deploy.yaml").read_text().replace(*replace)
+        (project / "deploy.yaml").write_text(f"{text}\n{package}\n")
+        request = runner.Request(project / "deploy.yaml", tmp_path / "out", "publish", source=source)
+        return runner.execute(request).report
+
+    return run
+
+
+def test_a_later_job_publishes_under_its_own_name(publish, registry, monkeypatch):
+    monkeypatch.setenv("TAG", "v7")
+    report = publish(f'package: {{registry: "{registry}/acme", tag: "${{TAG}}"}}')
+    [artifact] = report.artifacts
+    assert report.passed and artifact.reference == f"{registry}/acme/classifier-here:v7"
+    assert artifact.published == f"{registry}/acme/classifier-here@{artifact.digest}"
+    assert inspect(artifact.reference)["Digest"] == artifact.digest
+
+
+def test_a_bundle_that_failed_is_not_published(publish, registry):
+    report = publish(f'package: {{registry: "{registry}"}}', ("ms: 100", "ms: 0.000001"), source=None)
+    assert report.exit_status == 1 and "is not published: it failed on local" in report.warnings[0]
+    assert inspect(f"{registry}/classifier-here:latest") is None
+
+
+def test_validate_false_lets_a_bundle_go_out(publish, registry):
+    report = publish(
+        f'package: {{registry: "{registry}"}}', ("profile: host", "profile: host, validate: false")
+    )
+    assert report.passed and inspect(report.artifacts[0].published)
+
+
+def test_a_refused_push_is_exit_3(publish, tmp_path):
+    with running_registry(tmp_path / "registry", "basic") as registry:
+        report = publish(f'package: {{registry: "{registry}"}}')
+    assert (report.exit_status, report.artifacts[0].published) == (3, None)
+
+
+@pytest.mark.parametrize(
+    ("package", "words"),
+    [("", "needs a registry"), ('package: {registry: "localhost:1", tag: "${NO_SUCH_TAG}"}', "NO_SUCH_TAG")],
+)
+def test_a_name_that_is_not_whole_is_a_config_error(publish, package, words):
+    report = publish(package)
+    assert report.exit_status == 2 and words in report.error and not report.validations
