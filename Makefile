@@ -2,7 +2,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-models conformance lint bench test-gpu bench-gpu gpu-kit setup system clean
+.PHONY: demo test test-slow test-models conformance fuzz lint bench test-gpu bench-gpu gpu-kit setup system clean
 
 demo: setup  ## Take ResNet-18 through every stage, for x86-64 and Arm
 	$(BIN)/edgeship run deploy.yaml
@@ -19,6 +19,10 @@ test-models: setup  ## Ten real models, each from a deploy.yaml through validati
 SUITES ?= ../shared
 conformance: setup  ## Suites of small models against PyTorch; ARGS="--help" lists the options
 	$(BIN)/python benchmarks/conformance.py $(SUITES) $(ARGS)
+
+fuzz: setup  ## The server under sanitizers, then a fuzzer; ARGS="--seconds 600"
+	@scripts/install-system-packages fuzz
+	$(BIN)/python -m tests.serve.fuzz $(ARGS)
 
 lint: setup  ## Style, types and the direction of imports
 	$(BIN)/ruff check

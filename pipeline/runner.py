@@ -213,6 +213,8 @@ def _validate(plan: Plan, request: Request, run: _Run) -> None:
 def _publish(plan: Plan, run: _Run) -> None:
     cleared, withheld = publishing.sort_out(plan, run.validations)
     run.warnings += withheld
+    for key in run.bundles:  # with --from, they still tell of an earlier run's push
+        run.artifacts[key] = run.artifacts[key].model_copy(update={"published": None, "sent_bytes": None})
     for artifact in publishing.publish(plan, cleared, run.artifacts, run.out):
         run.artifacts[artifact.model, artifact.target] = artifact
     # A bundle with no device has no validation that would fail the run.
