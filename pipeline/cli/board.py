@@ -24,7 +24,8 @@ class LiveProgress(Progress):
 
     def get_renderables(self) -> Iterable[RenderableType]:
         rows, steps = list(self.rows), self.tasks
-        shown = _most_telling(rows, max(1, self.console.height - _OTHER_LINES))
+        # rich first calls this before it has a console.
+        shown = _most_telling(rows, max(1, self.console.height - _OTHER_LINES)) if rows else []
         table = Table(box=None, pad_edge=False)
         for heading in ("device", "model", "state", ""):
             table.add_column(heading, no_wrap=True, ratio=None if heading else 1)

@@ -130,9 +130,9 @@ def _snapshots(result: Any) -> Iterator[Array]:
     return (to_array(tensor).copy() for tensor in tensors if is_plain(tensor))
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.values: list[Array] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -171,7 +171,7 @@ def _first_wrong(
         elif is_wrong(node):
             wrong.add(node)
             pending += node.all_input_nodes
-    return next(node for node in result.graph.nodes if node in wrong)
+    return min(wrong)  # nodes compare by their order in the graph
 
 
 def _origin(node: torch.fx.Node) -> Origin:

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import docker
 from docker.utils.socket import STDERR, frames_iter
+
+import docker
 
 from .. import progress
 from ..bundle import Bundle
@@ -19,6 +20,7 @@ from .device import Device, UnreachableError
 from .local import emulator_command
 from .machine import Machine, default_connect, this_machine
 from .process import AgentProcess, hang_up, relay
+from .turns import this_identity
 
 _ENGINE_ERRORS = (docker.errors.DockerException, OSError)  # those of `requests` are OSErrors
 _TEMPORARY_NAME = "edgeship-session:latest"
@@ -38,6 +40,9 @@ class Container:
 
     def probe(self) -> Machine:
         return this_machine()
+
+    def identity(self) -> str:
+        return this_identity()
 
     def emulates(self, bundle: Bundle) -> bool:
         return default_connect(bundle.manifest.profile) == "emulator"

@@ -15,6 +15,7 @@ from ..profiles import Profile
 from .device import Device, NotRunnableError
 from .machine import Machine, has_gpu_driver, this_machine
 from .process import AgentProcess
+from .turns import this_identity
 
 _QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7": "qemu-arm"}
 
@@ -25,6 +26,9 @@ class Local:
 
     def probe(self) -> Machine:
         return this_machine()
+
+    def identity(self) -> str:
+        return this_identity()
 
     def emulates(self, bundle: Bundle) -> bool:
         return False

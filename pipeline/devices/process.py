@@ -55,6 +55,9 @@ class AgentProcess:
 class Transport(Protocol):
     def probe(self) -> Machine: ...
 
+    def identity(self) -> str:
+        """What every name for this machine has in common."""
+
     def start(self, bundle: Bundle, arguments: Sequence[str]) -> AgentProcess:
         """Puts the bundle on the device if it fits there, and runs its agent."""
 

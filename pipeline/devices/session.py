@@ -18,12 +18,16 @@ from ..tensors import Array
 from . import stock, wire
 from .device import Device
 from .inputs import bind
-from .process import CHUNK, AgentProcess
+from .process import CHUNK, AgentProcess, hang_up
 from .transports import STOCK_SCHEMES, open_transport
+from .turns import turns_on
+from .waiting import interruptible
 from .worker import CallError, Worker
 
 _MARKER = b"edgeship-agent-rpc 1\n"
 _MOST_THREADS = 1024
+_TIMED = ("time", "profile", "peak")
+_CALLS_IN_A_TIMING = 4  # that may be made however slow the model is
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Session:
 
     def __init__(self, bundle: Bundle, device: Device, threads: int | None, image: Path | None) -> None:
         self.emulated = False
+        self.machine: str | None = None  # what the device says that it is
+        self._slowest_run_s = 0.0
         self._signature = bundle.manifest.signature
         self._device = device
         self._agent: AgentProcess | None = None
@@ -115,16 +121,21 @@ class Session:
         transport = open_transport(self._device, image)
         self._resources.callback(transport.close)
         self.emulated = transport.emulates(bundle)
-        self._agent = transport.start(bundle, ["rpc", *(["--threads", str(threads)] if threads else [])])
-        self._resources.callback(self._agent.stop)
-        with progress.step(f"{self._device.name}: loading {bundle.manifest.model}"):
-            self._await_marker(self._agent)
-            self._worker.wait_until_ready()
+        self.machine = transport.probe().describe()
+        self._turns = turns_on(transport.identity())
+        with self._turns.working():
+            arguments = ["rpc", *(["--threads", str(threads)] if threads else [])]
+            self._agent = agent = transport.start(bundle, arguments)
+            self._resources.callback(agent.stop)
+            loading = progress.step(f"{self._device.name}: loading {bundle.manifest.model}")
+            with loading, interruptible(lambda: hang_up(agent.stdio)):
+                self._await_marker(agent)
+        self._worker.wait_until_ready()
         self._worker.lend(self._agent.stdio)
         self._call("starting RPC", "open_agent")
 
     def _open_stock(self, bundle: Bundle, threads: int | None) -> None:
-        stock.require_reachable(self._device)
+        self._turns = turns_on(stock.require_reachable(self._device))
         library = stock.shared_library(bundle, self._device)
         self._worker.wait_until_ready()
         with progress.step(f"{self._device.name}: loading {bundle.manifest.model}"):
@@ -146,7 +157,11 @@ class Session:
             heard = heard[-len(_MARKER) :] + data
 
     def _ask_model(self, doing: str, name: str, *arguments: object) -> bytes:
-        reply: bytes | str = self._call(doing, name, *arguments)
+        with self._turns.alone(self._device) if name in _TIMED else self._turns.working():
+            start = time.monotonic()
+            reply: bytes | str = self._call(doing, name, *arguments)
+        if name == "run":
+            self._slowest_run_s = max(self._slowest_run_s, time.monotonic() - start)
         if isinstance(reply, str):
             raise ConfigError(reply)
         return reply
@@ -163,8 +178,10 @@ class Session:
                 raise
 
     def _call_worker(self, doing: str, name: str, *arguments: object) -> Any:
+        # The deadline is for one call of the model, and a timed run makes several.
+        more = _CALLS_IN_A_TIMING * self._slowest_run_s if name in _TIMED else 0
         try:
-            return self._worker.call(self._device.step_s, name, *arguments)
+            return self._worker.call(self._device.step_s + more, name, *arguments)
         except TimeoutError:
             raise self._device.timed_out(doing) from None
         except (EOFError, CallError) as error:

@@ -1,5 +1,6 @@
 """Labs that already run TVM's own RPC server or tracker. stock_model.py is the part in the worker."""
 
+import importlib.metadata
 from pathlib import Path
 
 from .. import store
@@ -15,10 +16,11 @@ _DEFAULT_PORTS = {"tvm": 9090, "tracker": 9190}
 
 # By words of TVM's message.
 _CAUSES = {
-    "version": "The server's TVM version differs from ours, which `edgeship doctor` shows.",
-    "Failed to load dynamic shared library": "Does the target's profile match the server's architecture?",
+    "version mismatch": "The server's TVM version differs from ours. {pin}",
+    "Failed to load dynamic shared library": "Does the profile match the server's architecture? {pin}",
     "cannot find server that matches": "The server was started with --key, so reach it through its tracker.",
-    "": "If the server's process died, its CPU may lack a feature of the target's profile. See its log.",
+    "": "If the server's process died, its CPU may lack a feature of the target's profile. See its log.\n"
+    "  Another version of TVM fails so too, as the protocol carries no release number. {pin}",
 }
 
 
@@ -55,5 +57,6 @@ def shared_library(bundle: Bundle, device: Device) -> Path:
 
 def explain(doing: str, message: str) -> str:
     last_line = (message.strip().splitlines() or ["the session ended"])[-1].strip()
-    cause = next(cause for words, cause in _CAUSES.items() if words in last_line)
-    return f"TVM RPC failed while {doing}: {last_line}\n  {cause}"
+    cause = next(cause for words, cause in _CAUSES.items() if words in message)
+    pin = f"It needs apache-tvm {importlib.metadata.version('apache-tvm')}."
+    return f"TVM RPC failed while {doing}: {last_line}\n  {cause.format(pin=pin)}"

@@ -65,7 +65,7 @@ class Baseline:
         return cls(by_address | {(e.model, e.target, e.device): p50 for e, p50 in timed}, margin)
 
     def review(self, result: Validation) -> Validation:
-        if result.latency_ms is None:
+        if (now := result.latency_ms) is None:
             return result
         keys = [(result.model, result.target, name or "") for name in (result.device, result.connect)]
         before = next((self.p50_ms[key] for key in keys if key in self.p50_ms), None)
@@ -74,7 +74,7 @@ class Baseline:
                 f"the baseline has no latency for {result.target} on {result.device}, so none is compared"
             )
             return result.model_copy(update={"warnings": (*result.warnings, warning)})
-        result, now = result.model_copy(update={"baseline_ms": before}), result.latency_ms
+        result = result.model_copy(update={"baseline_ms": before})
         if now.p50 <= before * (1 + self.margin / 100):
             return result
         error = (

@@ -56,7 +56,7 @@ def validate(
         if not bundle.manifest.cases:
             raise BundleError(f"the bundle {bundle.path} has no reference case, so nothing can be proved")
         with connect(bundle, device, image=image) as session:
-            found.emulated, found.machine = session.emulated, getattr(session, "machine", None)
+            found.emulated, found.machine = session.emulated, session.machine
             with progress.step(f"{device.name}: checking {bundle.manifest.model}"):
                 for name, case in bundle.cases():
                     _check_case(bundle, session, name, case, found, arrays)

@@ -181,6 +181,7 @@ def test_a_mistake_is_named(write, content, told):
         ("a: &a [*a]", "no anchor"),
         ("a: " + "[" * 5000, "nest"),
         ("a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(3000)), "nest"),
+        ("models: {m: {source: {timm: x}, inputs: {x: {shape: [99999, 99999]}}}}", "2,000,000,000 bytes"),
         ("#" * 5_000_000, "larger than"),
         (MODEL + "devices: {'d[1:999999999]': {connect: local}}", "more than 10,000 devices"),
     ],

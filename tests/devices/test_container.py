@@ -1,5 +1,6 @@
 """`connect: docker`, against an engine of the tests' own."""
 
+import edgeship
 import pytest
 from edgeship.devices import Device
 from edgeship.package.image import write_image
@@ -22,3 +23,10 @@ def test_the_image_itself_is_validated(docker, tmp_path, monkeypatch, target, em
 def test_no_engine_is_unreachable(affine, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     assert validate(affine, Device("engine", "docker")).status == "unreachable"
+
+
+def test_a_bundle_that_was_never_packaged_gets_an_image(docker, affine, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("DOCKER_HOST", docker.host)
+    assert edgeship.check(affine, "docker").error is None
+    with edgeship.connect(affine, "docker") as session:
+        assert session.run(probes.rows(2))["y"].shape == (2, 3)

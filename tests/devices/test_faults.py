@@ -1,15 +1,21 @@
 """Each way in which TVM RPC fails, against a real sshd and the real agent."""
 
+import gc
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from edgeship.devices import Device, connect
 from edgeship.errors import DeviceError
+from edgeship.store import file_digest
+from edgeship.tensors import save_tensors
 from edgeship.validate import validate
 
 from tests import probes
@@ -129,3 +135,23 @@ def test_ctrl_c_or_a_kill_inside_a_kernel_leaves_no_process(spin, device, tmp_pa
         assert script.wait(10) == -cause
     assert len(started) >= 3
     eventually(lambda: not started & set(processes_naming("\0")))
+
+
+def test_ssh_and_rpc_in_one_process_do_not_deadlock(spin, sshd, tmp_path):
+    """TVM's client frees remote objects with the GIL held, which would starve paramiko's thread."""
+    with connect(spin, sshd.device(tmp_path, timeout_s=20)) as session:
+        for rounds in range(1, 4):
+            assert session.run([rounds])["rounds"] == [rounds]
+            gc.collect()
+
+
+def test_200_mb_of_weights_go_as_a_file_and_not_through_the_agents_memory(sshd, tmp_path):
+    bundle = probes.spin(tmp_path / "spin")
+    save_tensors(bundle.path / "weights.safetensors", {"w": np.zeros(200_000_000, "uint8")})
+    files = bundle.manifest.files | {"weights.safetensors": file_digest(bundle.path / "weights.safetensors")}
+    with connect(probes.edited(bundle, files=files), sshd.device(tmp_path / "work")) as session:
+        assert session.run([1])["rounds"] == [1]
+        status = Path(f"/proc/{agent_in(tmp_path)}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 250_000
+    assert next(tmp_path.glob("work/bundles/*/weights.safetensors")).stat().st_size > 200_000_000
+    shutil.rmtree(tmp_path)

@@ -152,3 +152,14 @@ def test_a_bad_connect_value_is_refused_without_showing_it(affine, value):
     with pytest.raises(ConfigError) as raised:
         connect(affine, value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_torch_tensors_are_taken(session, tmp_path):
+    import torch
+
+    x = torch.randn(4, 6, requires_grad=True).T
+    for tensor in (x, x.half(), x.bfloat16(), torch.nn.Parameter(x.detach())):
+        np.testing.assert_array_equal(session.run(tensor)["größe:0"], tensor.detach().float().numpy())
+    for tensor in (x.double(), x.to("meta")):
+        with pytest.raises(ConfigError, match="input `x`"):
+            session.run(tensor)

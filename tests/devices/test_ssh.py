@@ -1,7 +1,9 @@
 """SSH as people use it, against a real OpenSSH server."""
 
 import os
+import pwd
 import re
+import shutil
 import socket
 import subprocess
 import threading
@@ -11,8 +13,9 @@ import pytest
 from edgeship.devices import Device, UnreachableError, probe
 from edgeship.devices.ssh.link import Link
 from edgeship.errors import DeviceError
+from edgeship.validate import validate
 
-from tests.sshd import eventually, free_port, make_key, public_half, running_sshd
+from tests.sshd import eventually, free_port, is_listening, make_key, public_half, running_sshd
 
 
 @pytest.mark.parametrize("kind", ["ed25519", "ecdsa", "rsa"])
@@ -146,3 +149,39 @@ def test_refusal_silence_and_an_unknown_name_are_told_apart(monkeypatch, capfd):
     with pytest.raises(UnreachableError, match="cannot resolve the name cam"):
         probe(Device("cam", "ssh://cam", timeout_s=0.3))
     assert capfd.readouterr().err == ""
+
+
+def test_proxy_command_match_and_host_key_alias(sshd, home):
+    if shutil.which("busybox") is None:
+        pytest.skip("BusyBox is not installed")
+    (home / ".ssh/config").write_text(
+        f"IdentityFile {sshd.identity_file}\nHostName 127.0.0.1\n"
+        "Match originalhost cam\n  ProxyCommand busybox nc %h %p\n  HostKeyAlias board\n"
+        "Host broken\n  ProxyCommand sh -c 'echo no tunnel >&2'\n"
+    )
+    (home / ".ssh/known_hosts").write_text(sshd.known_hosts_line("board"))
+    assert probe(f"ssh://cam:{sshd.port}")
+    with pytest.raises(UnreachableError, match=r"ProxyCommand.*no tunnel"):
+        probe(f"ssh://broken:{sshd.port}")
+    with pytest.raises(DeviceError, match="a shell would interpret"):
+        probe(f"ssh://a;b@cam:{sshd.port}")
+
+
+def test_dropbear(affine, tmp_path):
+    """It reads authorized_keys from the account's own home, so a private mount stands in for that."""
+    program = shutil.which("dropbear", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("it needs Dropbear, and the right to mount")
+    (tmp_path / "account/.ssh").mkdir(parents=True)
+    (tmp_path / "account/.ssh/authorized_keys").write_text(public_half(make_key(tmp_path / "id")))
+    subprocess.run(["dropbearkey", "-t", "ed25519", "-f", tmp_path / "host"], check=True, capture_output=True)
+    port, home = free_port(), pwd.getpwuid(os.geteuid()).pw_dir
+    serve = f'mount --bind account "$0" && exec {program} -F -E -s -r host -P pid -p 127.0.0.1:{port}'
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", serve, home], cwd=tmp_path) as server:
+        try:
+            eventually(lambda: is_listening(port))
+            files = tmp_path / "id", tmp_path / "hosts"
+            device = Device("cam", f"ssh://127.0.0.1:{port}", *files, "accept-new", str(tmp_path / "work"))
+            assert validate(affine, device).error is None
+        finally:
+            server.terminate()

@@ -1,10 +1,12 @@
 """TVM's own RPC server and tracker."""
 
+import importlib.metadata
 import os
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from edgeship.devices import Device, connect
@@ -12,7 +14,7 @@ from edgeship.errors import ConfigError
 from edgeship.validate import validate
 
 from tests import probes
-from tests.sshd import eventually, free_port, is_listening
+from tests.sshd import Cable, eventually, free_port, is_listening
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +59,18 @@ def test_a_server_that_is_off_is_unreachable(affine):
         validate(affine, Device("cam", f"tvm://127.0.0.1:{free_port()}", timeout_s=0.3)).status
         == "unreachable"
     )
+
+
+def test_a_version_mismatch_is_named(affine):
+    """A real server, behind a relay that changes the protocol version in the client's greeting."""
+
+    class Translator(Cable):
+        def _pump(self, source, sink, is_upward):
+            with suppress(OSError):
+                while data := source.recv(1 << 16):
+                    sink.sendall(data.replace(b"0.8.0", b"0.7.0") if is_upward else data)
+                sink.shutdown(socket.SHUT_WR)
+
+    with stock("rpc_server") as port, Translator(port) as relay:
+        error = validate(affine, relay.connect.replace("ssh", "tvm")).error
+    assert "version differs" in error and importlib.metadata.version("apache-tvm") in error

@@ -31,7 +31,6 @@ class Ssh:
         return self._look()[1]
 
     def identity(self) -> str:
-        """What every name for this machine has in common."""
         return self._look()[0] or self._device.address.host
 
     def _look(self) -> tuple[str, Machine]:
