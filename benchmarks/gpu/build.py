@@ -15,7 +15,7 @@ import yaml
 from edgeship.bundle import OBJECT, WEIGHTS
 from edgeship.profiles import Profile, load_profile
 from edgeship.signature import Check
-from edgeship.tensors import Array, Case, load_tensors, save_tensors
+from edgeship.tensors import Array, load_tensors, save_tensors
 
 from tests.compile import families
 from tests.convert import forms
@@ -74,11 +74,9 @@ def build_kernels(profile: Profile, kit: Path) -> None:
         *((name, _with_precision(profile, name), products, [None]) for name in _precisions(profile)[1:]),
     ]
     for seed, (name, target, chosen, lengths) in enumerate(jobs):
-        sheets = [families.filled(chosen, seed, length) for length in lengths]
-        graph = sheets[0].graph()
-        cases = [Case(s.arrays, dict(zip(graph.outputs, s.wanted.values(), strict=True))) for s in sheets]
+        graph, weights, cases = families.with_cases(chosen, seed, lengths)
         checks = {output: _kernel_check(target, want) for output, want in cases[0].outputs.items()}
-        write_bundle(kit / f"kernels-{name}", graph, sheets[0].weights, cases, target, checks=checks)
+        write_bundle(kit / f"kernels-{name}", graph, weights, cases, target, checks=checks)
 
 
 def _conversion_models(suites: Path | None) -> Iterator[tuple[str, Together]]:

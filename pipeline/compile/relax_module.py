@@ -94,7 +94,8 @@ class _ModuleBuilder:
         axes = {axis: tirx.Var("axis", "int64") for axis in _axes_of(group)}
         # Tensors come as bare handles: the VM checks a function's arguments, and a kernel's follow from them.
         tensors = [tirx.Var("tensor", "handle") for _ in nodes]
-        pointers = [pointer_to(node.dtype) for node in nodes] if machine.gpu else list(map(data_of, tensors))
+        addresses = [data_of(tensor) for tensor in tensors]
+        pointers = [pointer_to(node.dtype) for node in nodes] if machine.gpu else addresses
         body = Body(_index_dtype(group, machine), axes, on_gpu=machine.gpu is not None)
         with writing(body):
             memories = {
@@ -102,7 +103,9 @@ class _ModuleBuilder:
             }
             write_kernel(Kernel(group, machine, memories))
         self._slow_paths[name] = slow_paths(body, group)
-        statement = self.cuda.add(name, body, pointers, tensors) if machine.gpu else sequence(body.statements)
+        statement = (
+            self.cuda.add(name, body, pointers, addresses) if machine.gpu else sequence(body.statements)
+        )
         return tirx.PrimFunc([*axes.values(), *tensors], statement)
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from edgeship.graph import Graph, ops, sizes
 from edgeship.signature import Axis
+from edgeship.tensors import Case
 
 
 class Sheet:
@@ -278,6 +279,14 @@ def filled(families, seed, length=None):
     for family in families:
         family(sheet)
     return sheet
+
+
+def with_cases(families, seed, lengths):
+    """A graph, its weights, and a reference case for each length of the dynamic axis."""
+    sheets = [filled(families, seed, length) for length in lengths]
+    graph = sheets[0].graph()
+    cases = [Case(s.arrays, dict(zip(graph.outputs, s.wanted.values(), strict=True))) for s in sheets]
+    return graph, sheets[0].weights, cases
 
 
 def mismatches(wanted, got):

@@ -1,7 +1,6 @@
 """What can be proved of CUDA targets without a GPU. `make test-gpu` runs them on one."""
 
 import io
-import os
 import platform
 import re
 import subprocess
@@ -13,7 +12,6 @@ from edgeship.compile.codegen import compile_graph
 from edgeship.compile.cuda.nvrtc import compile_cuda
 from edgeship.compile.machine import Machine
 from edgeship.compile.relax_module import build_module
-from edgeship.compile.toolchain import target_flags, zig
 from edgeship.devices.machine import has_gpu_driver
 from edgeship.errors import ConfigError
 from edgeship.graph import Graph, ops
@@ -154,27 +152,68 @@ def test_the_image_starts_on_its_own_libraries_and_names_the_missing_driver(bund
     assert "needs NVIDIA's driver" in result.stderr
 
 
+def simulated_driver(folder, graph, profile):
+    """The environment in which an agent finds a simulated GPU that has this graph's kernels."""
+    kernels = build_module(graph, Machine.of(profile, graph.axes))[2]
+    source = kernels.source(profile.accelerator.compute_capability)
+    source = source[source.index('extern "C" __global__') :].replace('extern "C" ', "")
+    names = sorted(set(re.findall(r"__launch_bounds__\(\d+\) (\w+)", source)))
+    simulator = Path(__file__).with_name("simulated_gpu.cc").read_text()
+    (folder / "driver.cc").write_text(simulator + source + "".join(f"KERNEL({name})\n" for name in names))
+    flags = [
+        "-std=c++17",
+        "-O0",
+        "-w",
+        "-fno-strict-aliasing",
+        "-ffp-contract=off",
+        "-fwrapv",
+        "-fsanitize=alignment,bounds",
+        "-fsanitize-undefined-trap-on-error",
+        "-shared",
+        "-fPIC",
+    ]
+    subprocess.run(["g++", *flags, folder / "driver.cc", "-o", folder / "libcuda.so.1"], check=True)
+    card = {"GPU_DRIVER": "12020", "GPU_CAPABILITY": "89", "GPU_MEMORY": str(2**30)}
+    return card | {"LD_LIBRARY_PATH": str(folder)}
+
+
+def agent_check(bundle, environment):
+    return subprocess.run([bundle.path / "agent", "check"], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("seed", "chosen", "lengths", "precision"),
+    [
+        (0, families.FAMILIES, [None], "float32"),
+        (1, [families.matmuls, families.attention, families.movement], [1, 35, 1], "float32"),
+        (2, [families.matmuls], [None], "tf32"),
+    ],
+    ids=["static", "dynamic", "tensor cores"],
+)
+def test_the_kernels_match_pytorch_on_a_simulated_gpu(tmp_path, seed, chosen, lengths, precision):
+    profile = load_profile(NATIVE, {"precision": precision})
+    graph, weights, cases = families.with_cases(chosen, seed, lengths)
+    bundle = write_bundle(tmp_path / "bundle", graph, weights, cases, profile)
+    result = agent_check(bundle, simulated_driver(tmp_path, graph, profile))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.fixture(scope="module")
-def mock_driver(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("mock_driver.c")
-    zig("cc", *target_flags(load_profile(NATIVE)), "-O2", "-shared", source, "-o", folder / "libcuda.so.1")
-    return folder
+def small_driver(tmp_path_factory):
+    return simulated_driver(tmp_path_factory.mktemp("driver"), small_graph(), load_profile(NATIVE))
 
 
 @pytest.mark.parametrize(
     ("card", "message"),
     [
-        ({"VERSION": 11040}, r"driver is too old: it supports CUDA 11\.4"),
-        ({"CAPABILITY": 0}, "finds no GPU"),
-        ({"CAPABILITY": 75}, r"needs compute capability 8\.\d, and the GPU \(Mock\) has 7\.5"),
-        ({"MEMORY": 1000}, "the weights need 1 MiB, and the GPU .* has 0 MiB free"),
-        ({}, "CUDA error 999 while loading the model's kernels"),
+        ({"GPU_DRIVER": "11040"}, r"driver is too old: it supports CUDA 11\.4"),
+        ({"GPU_CAPABILITY": "0"}, "finds no GPU"),
+        ({"GPU_CAPABILITY": "75"}, r"needs compute capability 8\.\d, and the GPU \(Simulated\) has 7\.5"),
+        ({"GPU_MEMORY": "1000"}, "the weights need 1 MiB, and the GPU .* has 0 MiB free"),
     ],
 )
-def test_preflight_names_what_the_card_lacks(bundle, mock_driver, card, message):
-    settings = {"VERSION": 12020, "CAPABILITY": 89, "MEMORY": 2**30} | card
-    environment = {f"MOCK_{key}": str(value) for key, value in settings.items()}
-    environment |= {"LD_LIBRARY_PATH": str(mock_driver), "PATH": os.defpath}
-    result = subprocess.run([bundle.path / "agent", "check"], env=environment, capture_output=True, text=True)
+def test_preflight_names_what_the_card_lacks(bundle, small_driver, card, message):
+    assert agent_check(bundle, small_driver).returncode == 0
+    result = agent_check(bundle, small_driver | card)
     assert result.returncode == 3
     assert re.search(message, result.stderr), result.stderr

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ..tir.index import size_expr
 from ..toolchain import cxx, target_flags
 from .nvrtc import DeviceCode
 
-# The agent's function: (kernel name, blocks, threads, *tensors and int64 sizes).
+# The agent's function: (kernel name, blocks, threads, *addresses and int64 sizes).
 LAUNCH = "edgeship.cuda.launch"
 _DEVICE_KERNEL = 2  # in TVM's CallingConv
 
@@ -37,9 +37,8 @@ class CudaKernels:
     def __init__(self) -> None:
         self._functions: dict[str, Any] = {}
 
-    def add(self, name: str, body: Body, pointers: Sequence[Expr], tensors: Sequence[Expr]) -> Stmt:
-        """Keep the body's launches as kernels on these pointers, and give the host code that starts them."""
-        host_axes: Mapping[str, Expr] = body.axes
+    def add(self, name: str, body: Body, pointers: Sequence[Expr], addresses: Sequence[Expr]) -> Stmt:
+        """Keep the body's launches as kernels of `pointers`, and give host code that passes `addresses`."""
         calls = []
         for index, launch in enumerate(body.launches):
             symbol = f"{name}_{index}"
@@ -48,10 +47,10 @@ class CudaKernels:
             )
             attrs = {"global_symbol": symbol, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
             self._functions[symbol] = function.with_attr(attrs)
-            blocks = size_expr(launch.blocks, host_axes)
+            blocks = size_expr(launch.blocks, body.axes)
             calls.append(
                 tirx.Evaluate(
-                    tirx.call_packed(LAUNCH, symbol, blocks, THREADS, *tensors, *host_axes.values())
+                    tirx.call_packed(LAUNCH, symbol, blocks, THREADS, *addresses, *body.axes.values())
                 )
             )
         return sequence(calls)
