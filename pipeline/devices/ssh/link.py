@@ -4,6 +4,7 @@ import logging
 import shlex
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ...errors import DeviceError
 from ..device import Device, UnreachableError
 from ..network import dial
 from ..process import CHUNK, hang_up
-from ..waiting import interruptible
+from ..waiting import interruptible, pause
 from . import host_keys
 from .login import log_in
 from .proxy import Proxy
@@ -154,7 +155,9 @@ _doors: dict[tuple[str, int], threading.Semaphore] = {}
 def _door(hop: Hop, seconds: float) -> Iterator[None]:
     """Paces the logins at one server, such as a rack's jump host. One that stalls holds up no queue."""
     door = _doors.setdefault((hop.host, hop.port), threading.Semaphore(_LOGINS_AT_ONCE))
-    has_place = door.acquire(timeout=min(seconds / 4, _LONGEST_QUEUE_S))
+    deadline = time.monotonic() + min(seconds / 4, _LONGEST_QUEUE_S)
+    while not (has_place := door.acquire(blocking=False)) and time.monotonic() < deadline:
+        pause(0.02)  # which Ctrl-C can end, unlike a wait for the semaphore
     try:
         yield
     finally:
