@@ -25,11 +25,13 @@ const Manifest& Echo() {
 }
 
 Response InferOnEcho(const Request& request) {
-  return Infer(request, "m", Echo().signature, [](const NamedTensors& inputs) {
+  static NamedTensors spares;
+  const auto echo = [](const NamedTensors& inputs) {
     // Other types skip the signature, so that their printing is reached too.
     if (!inputs.contains("x") || TypeOf(inputs.at("x")).name == "float32") Echo().signature.Bind(inputs);
     return inputs;
-  });
+  };
+  return Infer(request, "m", Echo().signature, echo, spares);
 }
 
 std::string Checked(const Response& response) {
@@ -49,7 +51,11 @@ std::string Transcript(std::string_view bytes, size_t piece_size) {
     std::string_view piece = bytes.substr(at, piece_size);
     try {
       for (RequestReader::Event event; (event = reader.Feed(piece)) != RequestReader::Event::kNeedsMore;) {
-        if (event == RequestReader::Event::kHead) continue;
+        if (event == RequestReader::Event::kHead) {
+          std::string spare(100, 'x');
+          reader.Offer(spare);
+          continue;
+        }
         const Request request = reader.Take();
         const Endpoint endpoint = endpoints.Find(request);
         if (!request.authorization.empty()) endpoints.Authorize(request, endpoint);

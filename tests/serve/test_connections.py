@@ -90,6 +90,20 @@ def test_a_request_may_come_a_byte_at_a_time_and_blocks_nobody(server):
         np.testing.assert_array_equal(array_of(read_answer(slow)[1], 1), X)
 
 
+def test_a_head_ends_at_its_blank_line_however_its_lines_fall(server):
+    for padding in range(32):
+        for last in range(16):
+            head = b"GET /v2/health/live HTTP/1.1\r\nA:%s\r\nB:%s\r\n\r\n" % (b"a" * padding, b"b" * last)
+            with sent(server, head * 2) as connection, connection.makefile("rb") as answers:
+                assert [read_answer(answers)[0], read_answer(answers)[0]] == [200, 200]
+
+
+def test_reused_memory_carries_nothing_over(server):
+    for seed, count in enumerate((9000, 9000, 5000, 9000, 1, 1)):
+        x = probes.rows(count, seed)
+        np.testing.assert_array_equal(array_of(server.infer(json_call("x", x))[1], 1), x)
+
+
 def test_a_client_that_does_not_read_blocks_nobody(server):
     x = probes.rows(150_000)
     with sent(server, server.post_bytes(json_call("x", x))) as deaf:

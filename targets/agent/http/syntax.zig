@@ -81,7 +81,10 @@ export fn edgeship_http_begin_head(scanner: *Scanner, is_trailer: bool) void {
 
 export fn edgeship_http_scan_head(scanner: *Scanner, data: [*]const u8, size: *usize) Progress {
     var parser: http.HeadParser = .{ .state = @enumFromInt(scanner.state) };
-    size.* = parser.feed(data[0..size.*]);
+    // A byte at a time: given more, the parser can miss the blank line, depending on where the bytes are cut.
+    var used: usize = 0;
+    while (used < size.* and parser.state != .finished) : (used += 1) _ = parser.feed(data[used..][0..1]);
+    size.* = used;
     scanner.state = @intFromEnum(parser.state);
     return if (parser.state == .finished) .done else .more;
 }

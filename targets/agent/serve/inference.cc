@@ -76,8 +76,8 @@ Extent ReadShape(const Fields& input, const std::string& name) {
   return extent;
 }
 
-// Takes the input's bytes, if it is binary, from the front of `binary`.
-Tensor ReadInput(const Fields& input, const std::string& name, std::string_view& binary) {
+// Takes the input's bytes, if it is binary, from the front of `binary`. Fills `tensor` if that fits.
+Tensor ReadInput(const Fields& input, const std::string& name, std::string_view& binary, Tensor tensor) {
   const std::string datatype = input.Required<ffi::String>("datatype", "a string");
   const WireType* type = WireTypeOfDatatype(datatype);
   if (!type) {
@@ -103,7 +103,9 @@ Tensor ReadInput(const Fields& input, const std::string& name, std::string_view&
   if (!length && std::cmp_greater(elements, kMostJsonValues)) {
     throw InputError(Text("input `", name, "`: `data` has fewer elements than the shape ", SizesText(sizes)));
   }
-  Tensor tensor = Tensor::Empty(ffi::Shape(sizes), type->dtype, kHost);
+  if (!tensor.defined() || tensor->dtype != type->dtype || !std::ranges::equal(tensor.Shape(), sizes)) {
+    tensor = Tensor::Empty(ffi::Shape(sizes), type->dtype, kHost);
+  }
   if (length) {
     binary.remove_prefix(binary.copy(BytesOf(tensor).data(), needed));
   } else {
@@ -112,12 +114,12 @@ Tensor ReadInput(const Fields& input, const std::string& name, std::string_view&
   return tensor;
 }
 
-NamedTensors ReadInputs(const Fields& call, std::string_view binary) {
+NamedTensors ReadInputs(const Fields& call, std::string_view binary, NamedTensors spares) {
   NamedTensors inputs;
   for (const ffi::Any& entry : call.Required<ffi::json::Array>("inputs", "an array")) {
     const std::string name = NameOf(entry, "`inputs`");
     if (inputs.contains(name)) throw InputError(Text("input `", name, "` is given twice"));
-    inputs[name] = ReadInput(Fields(entry, "input `" + name + "`"), name, binary);
+    inputs[name] = ReadInput(Fields(entry, "input `" + name + "`"), name, binary, std::move(spares[name]));
   }
   if (!binary.empty()) {
     throw InputError(Text("the body ends with ", binary.size(), " bytes that no `binary_data_size` counts"));
@@ -172,12 +174,12 @@ struct InferCall {
   NamedTensors inputs;
 };
 
-InferCall ReadCall(const Request& request, const Signature& signature) {
+InferCall ReadCall(const Request& request, const Signature& signature, NamedTensors spares) {
   const std::string_view body = request.body;
   const size_t json_length = JsonLength(request);
   const Fields call(ParseClientJson(body.substr(0, json_length)), "the request");
   return {call.Optional<ffi::String>("id", "a string"), ReadWanted(call, signature.outputs),
-          ReadInputs(call, body.substr(json_length))};
+          ReadInputs(call, body.substr(json_length), std::move(spares))};
 }
 
 std::string Quoted(const ffi::String& text) { return ffi::json::Stringify(text); }
@@ -222,10 +224,12 @@ Response WriteAnswer(const InferCall& call, const std::string& model, const Name
 }  // namespace
 
 Response Infer(const Request& request, const std::string& model, const Signature& signature,
-               const RunModel& run) {
+               const RunModel& run, NamedTensors& spares) {
   try {
-    const InferCall call = ReadCall(request, signature);
-    return WriteAnswer(call, model, run(call.inputs));
+    const InferCall call = ReadCall(request, signature, std::exchange(spares, {}));
+    Response response = WriteAnswer(call, model, run(call.inputs));
+    spares = call.inputs;
+    return response;
   } catch (const Refusal& refusal) {
     return ErrorResponse(refusal.status, refusal.what());
   } catch (const InputError& error) {

@@ -13,8 +13,8 @@ inline constexpr char kModelVersion[] = "1";
 
 using RunModel = std::function<NamedTensors(const NamedTensors&)>;
 
-// Any failure is in the response.
+// Any failure is in the response. `spares` keeps a call's inputs, whose memory the next call may take.
 Response Infer(const Request& request, const std::string& model, const Signature& signature,
-               const RunModel& run);
+               const RunModel& run, NamedTensors& spares);
 
 }  // namespace edgeship

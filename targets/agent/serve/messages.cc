@@ -33,8 +33,19 @@ std::string HeadText(const Response& response, bool keep_alive) {
 Request RequestReader::Take() {
   part_ = Part::kHead;
   head_.clear();
+  taken_over_ = 0;
   syntax::edgeship_http_begin_head(&scanner_, /*is_trailer=*/false);
   return std::exchange(request_, {});
+}
+
+void RequestReader::Offer(std::string& buffer) {
+  if (buffer.capacity() / 4 < expected_) {
+    request_.body.swap(buffer);
+    taken_over_ = request_.body.size();
+    request_.body.clear();
+  }
+  // Beyond this, memory follows the bytes that arrive and not those that are promised.
+  request_.body.reserve(std::min<size_t>(expected_, 1 << 20));
 }
 
 RequestReader::Event RequestReader::Feed(std::string_view& bytes) {
@@ -99,8 +110,6 @@ void RequestReader::ParseHead() {
   request_.keep_alive = head.keep_alive;
   request_.expects_continue = head.expects_continue;
   Expect(head.content_length);
-  // Beyond this, memory follows the bytes that arrive and not those that are promised.
-  request_.body.reserve(std::min<size_t>(expected_, 1 << 20));
   syntax::edgeship_http_begin_chunk(&scanner_, /*is_first=*/true);
   part_ = head.chunked ? Part::kChunkSize : expected_ ? Part::kBody : Part::kEnd;
 }

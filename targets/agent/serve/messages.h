@@ -1,6 +1,7 @@
 // HTTP requests and responses, apart from any socket.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -47,10 +48,14 @@ class RequestReader {
   // Uses bytes from the front, up to the next event. Throws Refusal, after which the connection is lost.
   Event Feed(std::string_view& bytes);
 
+  // After kHead: takes the buffer for the body, if their sizes are alike.
+  void Offer(std::string& buffer);
+
   // The request so far. The reader starts on the next one.
   Request Take();
 
   const Request& request() const { return request_; }
+  size_t body_memory() const { return std::max(request_.body.size(), taken_over_); }
   bool has_started() const { return has_head() || !head_.empty(); }
   bool has_head() const { return part_ != Part::kHead; }
 
@@ -67,7 +72,7 @@ class RequestReader {
   Part part_;
   syntax::Scanner scanner_{};
   std::string head_;
-  size_t expected_ = 0;
+  size_t expected_ = 0, taken_over_ = 0;
   Request request_;
 };
 

@@ -101,14 +101,15 @@ void RequireRightOutputs(Model& model) {
   for (const std::string& warning : model.manifest().warnings) Log("warning: " + warning);
 }
 
-void RunJob(Model& model, Job& job) {
+void RunJob(Model& model, Job& job, NamedTensors& spares) {
   const Manifest& manifest = model.manifest();
-  job.response = Infer(job.request, manifest.model, manifest.signature, [&](const NamedTensors& inputs) {
+  const auto run = [&](const NamedTensors& inputs) {
     const auto start = std::chrono::steady_clock::now();
     NamedTensors outputs = model.Run(inputs);
     job.inference_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     return outputs;
-  });
+  };
+  job.response = Infer(job.request, manifest.model, manifest.signature, run, spares);
   if (job.response.status == 500) Log("a request failed: " + job.response.body);
 }
 
@@ -146,9 +147,9 @@ void Serve(const Manifest& manifest, const std::function<Model&()>& load, const 
   const size_t cases = manifest.cases.size();
   Log(Text("ready: ", manifest.model, " passed ", cases, cases == 1 ? " case" : " cases"));
 
-  while (true) {
+  for (NamedTensors spares;;) {
     Job job = job_queue->Next();
-    RunJob(model, job);
+    RunJob(model, job, spares);
     job_queue->Finish(std::move(job));
   }
 }

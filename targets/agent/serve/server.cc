@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 enum : uint64_t { kListenerId, kBellId, kFirstConnectionId };
 
 constexpr size_t kReadBytes = 64 << 10;
+constexpr size_t kLargestSpare = 16 << 20;
 constexpr int kReadsInATurn = 16;
 constexpr uint64_t kBodiesInMemory = 4;  // of the largest size
 constexpr auto kTick = 100ms;
@@ -151,7 +152,7 @@ void Server::Consume(Connection& connection, std::string_view bytes) {
   try {
     while (connection.phase == Phase::kReading) {
       const RequestReader::Event event = connection.reader.Feed(bytes);
-      Hold(connection, connection.reader.request().body.size());
+      Hold(connection, connection.reader.body_memory());
       Shed(connection);
       if (event == RequestReader::Event::kNeedsMore || connection.phase != Phase::kReading) break;
       event == RequestReader::Event::kHead ? Admit(connection) : Dispatch(connection);
@@ -170,6 +171,7 @@ void Server::Admit(Connection& connection) {
   connection.head_only = request.method == "HEAD";
   connection.progressed = now_;
   endpoints_.Authorize(request, connection.endpoint);
+  connection.reader.Offer(spare_body_);
   if (!request.expects_continue) return;
   constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
   const ssize_t sent = send(connection.socket.get(), kContinue.data(), kContinue.size(), MSG_NOSIGNAL);
@@ -193,6 +195,9 @@ void Server::Dispatch(Connection& connection) {
 void Server::CollectAnswers() {
   for (Job& job : jobs_.TakeFinished()) {
     --metrics_.pending;
+    if (job.request.body.size() > kReadBytes && job.request.body.size() <= kLargestSpare) {
+      spare_body_.swap(job.request.body);
+    }
     if (job.inference_seconds) metrics_.inference_seconds.Observe(*job.inference_seconds);
     const auto found = connections_.find(job.connection);
     if (found == connections_.end() || found->second.phase != Phase::kInferring) continue;

@@ -74,6 +74,7 @@ class Server {
   Clock::time_point now_;
   std::optional<Clock::time_point> stopped_;
   std::vector<char> scratch_;
+  std::string spare_body_;  // Fresh pages cost more than the copy into them.
 };
 
 }  // namespace edgeship
