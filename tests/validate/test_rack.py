@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -116,10 +116,12 @@ except KeyboardInterrupt:
 def test_ctrl_c_with_many_sessions_leaves_no_agent(sshd, tmp_path):
     bundle = probes.spin(tmp_path / "spin", [1 << 60])
 
+    def is_agent(pid):
+        with suppress(OSError):  # it may end at any moment
+            return Path(f"/proc/{pid}/exe").readlink().name == "agent"
+
     def agents():
-        return [
-            pid for pid in processes_naming(tmp_path) if Path(f"/proc/{pid}/exe").resolve().name == "agent"
-        ]
+        return list(filter(is_agent, processes_naming(tmp_path)))
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         devices = [sshd.device(tmp_path / f"{n}", name=f"cam-{n}") for n in range(4)]

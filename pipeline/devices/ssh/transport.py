@@ -17,7 +17,8 @@ from ..waiting import subject_to
 from .files import FREE_KIB, free_bytes, install, workdir_word
 from .link import LINK_ERRORS, Link, output_of
 
-_FAREWELL_S = 0.5
+_GRACE_S = 0.3  # for the agent to end by itself
+_FAREWELL_S = 1.5  # for all of its stopping, which Ctrl-C waits for
 
 
 class Ssh:
@@ -80,9 +81,9 @@ class Ssh:
 
         def kill() -> None:
             # The end of its stdin ends the agent, unless it is frozen.
-            with subject_to(None), self.link.deadline(2 * _FAREWELL_S), suppress(DeviceError, *LINK_ERRORS):
+            with subject_to(None), self.link.deadline(_FAREWELL_S), suppress(DeviceError, *LINK_ERRORS):
                 channel.shutdown_write()
-                if wait(_FAREWELL_S) is None:
+                if wait(_GRACE_S) is None:
                     self.link.run("stopping the agent", shlex.join(["kill", "-9", process_id.decode()]))
 
         return AgentProcess(relay(itertools.chain([rest], output), channel.sendall), wait, read_stderr, kill)
