@@ -2,7 +2,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-models conformance fuzz lint bench test-gpu bench-gpu gpu-kit setup system clean
+.PHONY: demo test test-slow test-models test-kubernetes conformance fuzz lint bench test-gpu bench-gpu gpu-kit setup system clean
 
 demo: setup  ## Take ResNet-18 through every stage, for x86-64 and Arm
 	$(BIN)/edgeship run deploy.yaml
@@ -15,6 +15,12 @@ test-slow: setup  ## The long suites
 
 test-models: setup  ## Ten real models, each from a deploy.yaml through validation
 	$(BIN)/pytest tests/convert/test_real_models.py
+
+test-kubernetes: setup $(VENV)/kubernetes  ## The manifests, on a private control plane; needs micromamba
+	EDGESHIP_TEST_KUBERNETES=$(abspath $(VENV))/kubernetes/bin $(BIN)/pytest tests/rollout/test_kubernetes.py
+
+$(VENV)/kubernetes: | setup
+	micromamba create -y -q -p $(abspath $@) -c conda-forge etcd kubernetes-server kubernetes-client
 
 SUITES ?= ../shared
 conformance: setup  ## Suites of small models against PyTorch; ARGS="--help" lists the options

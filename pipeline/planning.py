@@ -10,8 +10,7 @@ from .config import BUILD_STAGES, Job, Plan, Problem, Selection, Stage
 from .errors import ConfigError
 from .package import image_reference
 from .profiles import Profile
-
-_STAGES: tuple[Stage, ...] = (*BUILD_STAGES, "validate", "publish")
+from .rollout.placement import placement_problems
 
 
 def plan_run(
@@ -29,7 +28,7 @@ def plan_run(
                 f"--from builds nothing, and {file} only builds\n  Run `edgeship validate --from`."
             )
     plan = config.make_plan(deployment, stages, selection, devices.default_connect, built)
-    problems = (*plan.problems, *_stage_problems(plan), *_address_problems(deployment))
+    problems = (*plan.problems, *_stage_problems(plan), *address_problems(deployment))
     return dataclasses.replace(plan, problems=problems)
 
 
@@ -44,7 +43,7 @@ def reach(device: config.Device) -> devices.Device:
     return devices.Device(**{name: getattr(device, name) for name in names})
 
 
-def _address_problems(deployment: config.Deployment) -> Iterator[Problem]:
+def address_problems(deployment: config.Deployment) -> Iterator[Problem]:
     for device in deployment.devices:
         try:
             if device.connect:
@@ -55,10 +54,8 @@ def _address_problems(deployment: config.Deployment) -> Iterator[Problem]:
 
 
 def _stage_problems(plan: Plan) -> Iterator[Problem]:
-    for index, stage in enumerate(plan.deployment.stages):
-        if stage in plan.stages and stage not in _STAGES:
-            message = f"this version of edgeship has no `{stage}` stage"
-            yield Problem(("stages", index), message, "Remove it, or run `edgeship validate`.")
+    if "rollout" in plan.stages and not plan.problems:
+        yield from placement_problems(plan)
     unset = any(problem.path == ("package", "registry") for problem in plan.problems)
     if "publish" in plan.stages and plan.deployment.package.registry is None and not unset:
         hint = 'Name one, as in `package: {registry: "ghcr.io/acme"}`.'

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import building, config, progress, publishing, reuse, store
+from . import building, config, progress, publishing, reuse, shipping, store
 from .bundle import Bundle
 from .config import Job, Plan, Problem, Selection, Stage
 from .conversion import GRAPH_TEXT, Conversion
@@ -14,6 +14,7 @@ from .report import Artifact, Converted, Report, read_artifacts
 from .report.baseline import Baseline
 from .report.files import remove_verdicts, write_reports
 from .report.report import FAILED_ARRAYS
+from .rollout.fleet import Fleet
 from .signature import Check
 from .validate import Validation
 from .validate.rack import Task, validate_all
@@ -48,11 +49,12 @@ class _Run:
     bundles: dict[tuple[str, str], Bundle] = field(default_factory=dict)
     validations: list[Validation] = field(default_factory=list)
     unvalidated: set[str] = field(default_factory=set)  # targets with `validate: false`
+    fleet: Fleet | None = None
 
     def finish(self, error: BaseException | None) -> Outcome:
         if isinstance(error, OSError):
             error = ToolError(f"{error}\n  Check the space and permissions of {self.out} and of the cache.")
-        status = Report.status_of(self.validations, self.unvalidated)
+        status = shipping.exit_status(self.validations, self.unvalidated, self.fleet)
         if error is not None and status != 1:
             status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_status", 3)
         report = Report(
@@ -60,10 +62,11 @@ class _Run:
             exit_status=status,
             error=None if error is None else str(error) if isinstance(error, EdgeshipError) else repr(error),
             stages=self.stages,
-            warnings=tuple(self.warnings),
+            warnings=(*self.warnings, *(self.fleet.warnings if self.fleet else ())),
             models=tuple(self.models),
             artifacts=tuple(self.artifacts.values()),
             validations=tuple(self.validations),
+            fleet=self.fleet.entries if self.fleet else (),
         )
         return Outcome(report, error)
 
@@ -108,6 +111,10 @@ def _attempt(request: Request, earlier: list[Artifact] | None, run: _Run) -> Out
             _validate(plan, request, run)
         if "publish" in plan.stages:
             _publish(plan, run)
+        if "rollout" in plan.stages:
+            shipments = shipping.shipments(plan, run.out, run.artifacts, run.bundles, run.validations)
+            run.fleet = shipping.fleet_of(plan, run.artifacts, request.jobs)
+            run.fleet.roll_out(shipments)
     except (Exception, KeyboardInterrupt) as error:
         return run.finish(error)
     return run.finish(None)

@@ -205,9 +205,9 @@ def test_all_bad_input_is_told_before_any_compiling(project):
     assert "compiling" not in project.ran
 
 
-def test_a_stage_that_this_version_lacks_is_refused(project):
+def test_a_rollout_with_no_declared_device_is_refused(project):
     project.edit("deploy.yaml", "package]", "package, validate, rollout]")
-    assert "no `rollout` stage" in project.execute()["error"]
+    assert "no device to roll out to" in project.execute()["error"]
     assert project.execute("package")["passed"]
 
 

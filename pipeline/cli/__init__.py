@@ -13,7 +13,7 @@ def main() -> None:
     # plugins through every installed package.
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    from .commands import app
+    from .fleet import app  # with the fleet's commands added to the others
 
     try:
         app(prog_name="edgeship")

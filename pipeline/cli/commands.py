@@ -12,6 +12,7 @@ from . import show_error, tables, terminal
 
 if TYPE_CHECKING:
     from ..config import Selection, Stage
+    from ..runner import Outcome
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -63,7 +64,9 @@ def _edgeship(
     """
 
 
-def _selection(models: list[str] | None, targets: list[str] | None, devices: list[str] | None) -> "Selection":
+def selection_of(
+    models: list[str] | None, targets: list[str] | None, devices: list[str] | None
+) -> "Selection":
     from ..config import Selection
 
     return Selection(tuple(models or ()), tuple(targets or ()), tuple(devices or ()))
@@ -82,6 +85,10 @@ def _execute(
 
     with terminal.working():
         outcome = execute(Request(file, out, stage, selection, source, **options))
+    conclude(outcome, out, as_json)
+
+
+def conclude(outcome: "Outcome", out: Path, as_json: bool) -> None:
     tables.show_report(sys.stderr if as_json else sys.stdout, outcome.report, out)
     if as_json:
         sys.stdout.write(outcome.report.to_json())
@@ -99,7 +106,7 @@ def _building_command(stage: "Stage") -> Callable[..., None]:
         devices: Devices = None,
         as_json: AsJson = False,
     ) -> None:
-        _execute(stage, file, out, _selection(models, targets, devices), as_json, None)
+        _execute(stage, file, out, selection_of(models, targets, devices), as_json, None)
 
     return command
 
@@ -119,7 +126,7 @@ def _reusing_command(stage: "Stage | None") -> Callable[..., None]:
     ) -> None:
         from ..report.baseline import Baseline
 
-        selection, before = _selection(models, targets, devices), Baseline.given(baseline, margin)
+        selection, before = selection_of(models, targets, devices), Baseline.given(baseline, margin)
         _execute(stage, file, out, selection, as_json, source, jobs=jobs, baseline=before)
 
     return command
@@ -184,7 +191,7 @@ def diagnose(
     from .diagnosis import describe
 
     with terminal.working():
-        diagnosis = diagnose(file, out, _selection(models, targets, devices))
+        diagnosis = diagnose(file, out, selection_of(models, targets, devices))
     print(describe(diagnosis), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(diagnosis.model_dump_json(indent=2))
@@ -207,7 +214,7 @@ def profile(
     from .kernel_table import show_kernels
 
     with terminal.working():
-        profiles = profile_path(path, connect, out, _selection(models, targets, devices), threads)
+        profiles = profile_path(path, connect, out, selection_of(models, targets, devices), threads)
     for each in profiles:
         show_kernels(sys.stderr if as_json else sys.stdout, each)
     if as_json:
@@ -225,7 +232,7 @@ def plan(
     """Check the file and show what `run` would do."""
     from ..planning import describe_plan, plan_run
 
-    planned = plan_run(file, None, _selection(models, targets, devices))
+    planned = plan_run(file, None, selection_of(models, targets, devices))
     if problems := [problem for problem in planned.problems if problem not in planned.late_problems]:
         raise planned.deployment.places.error(problems)
     description = describe_plan(planned)

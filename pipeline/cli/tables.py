@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
+from . import fleet_table
+
 if TYPE_CHECKING:
     from ..doctor import Finding
     from ..profiles import Profile
@@ -62,12 +64,14 @@ def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
 
     for artifact in report.artifacts if "publish" in report.stages else ():
         if artifact.published:
-            _say(stream, f"published {artifact.published} ({(artifact.sent_bytes or 0) / 1e6:,.1f} MB sent)")
+            _say(stream, f"published {artifact.published} ({(artifact.sent_bytes or 0) / 1e6:,.1f} MB sent)")    show_table(stream, fleet_table.HEADERS, fleet_table.rows(report.fleet))
+
     remarks = [f"note: {model.model}: {note}" for model in report.models for note in model.notes]
     remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)
     remarks += (f"warning: {v.model}: {warning}" for v in report.validations for warning in v.warnings)
     remarks += (f"warning: {warning}" for warning in report.warnings)
     remarks += (f"{v.status}: {v.model} for {v.target}: {v.error}" for v in report.validations if v.error)
+    remarks += fleet_table.remarks(report.fleet)
     for remark in dict.fromkeys(remarks):
         _say(stream, remark)
     if report.error is None:

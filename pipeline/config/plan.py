@@ -35,6 +35,7 @@ class Job:
     model: Model
     target: str
     devices: tuple[Device, ...]  # that validate it
+    serving: tuple[Device, ...] = ()  # that it is rolled out to
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,15 @@ def make_plan(
             if target in (model.targets or targets) and (on_target or not selection.devices):
                 # A device named on the command line is validated, whatever the file would choose.
                 validating = select(on_target, None if selection.devices else deployment.validation.devices)
-                jobs.append(Job(model, target, tuple(validating) if "validate" in stages else ()))
+                serving = filter(_can_serve, select(on_target, deployment.rollout.devices))
+                jobs.append(
+                    Job(
+                        model,
+                        target,
+                        tuple(validating) if "validate" in stages else (),
+                        tuple(serving) if "rollout" in stages else (),
+                    )
+                )
     if selection != Selection():
         if not jobs:
             raise ConfigError("no model is built for that selection\n  `edgeship plan` lists what is built.")
@@ -104,7 +113,7 @@ def make_plan(
     if "convert" in stages:
         for model in models:
             problems += _file_problems(model)
-    in_use = {device.name: device for job in jobs for device in job.devices}.values()
+    in_use = {device.name: device for job in jobs for device in (*job.devices, *job.serving)}.values()
     unset = [p for p in deployment.unresolved if _is_used(p.path, stages, models, jobs, in_use)]
     problems += (problem for problem in unset if problem.path[0] in ("models", "targets", "stages"))
     late = [problem for problem in unset if problem not in problems]
@@ -115,6 +124,11 @@ def make_plan(
     return Plan(
         deployment, tuple(stages), tuple(models), profiles, tuple(jobs), (*problems, *late), tuple(late)
     )
+
+
+def _can_serve(device: Device) -> bool:
+    """A rollout needs a shell, and starts no server on a device that the file does not declare."""
+    return bool(device.key) and device.connect.partition(":")[0] in ("ssh", "local", "")
 
 
 def _choose(kind: str, terms: Sequence[str], names: Iterable[str]) -> list[str]:
@@ -229,7 +243,7 @@ def _is_used(
         case ("device_defaults", setting, *_) if setting not in ("target", "labels"):
             return any(device.key for device in devices)
         case ("devices" | "device_defaults", *_):
-            return "validate" in stages
+            return "validate" in stages or "rollout" in stages
         case ("package", "registry" | "tag" | "insecure") if "publish" in stages:
             return True
         case (section, *_) if section in STAGES:

@@ -289,6 +289,13 @@ class Rollout(Section):
     waves: tuple[Share, ...] = Field(default=(1, "25%", "100%"), min_length=1)
     max_failures: Share = 0
     max_unreachable: Share = 0
+    devices: Selector | None = Field(default=None, description="Default: all")
+    soak_s: Tolerance = Field(default=0, description="How long a wave must serve before the next starts")
+    deadline_s: float = Field(
+        default=30, ge=1, le=86400, description="How long a device waits for a silent controller"
+    )
+    keep: PositiveInt = Field(default=3, le=100, description="How many earlier versions a device keeps")
+    enforce_latency: bool = Field(default=False, description="Holds the budget beside a live server too")
 
 
 class File(Section):

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError, field_validator
 
 from ..bundle import read_versioned
 from ..errors import BundleError, ConfigError
+from ..rollout.results import FleetEntry
 from ..signature import Record, Signature
 from ..store import replacing
 from ..validate.results import Validation
@@ -59,6 +60,7 @@ class Report(Record):
     models: tuple[Converted, ...] = ()
     artifacts: tuple[Artifact, ...] = ()
     validations: tuple[Validation, ...] = ()
+    fleet: tuple[FleetEntry, ...] = ()
 
     def to_json(self) -> str:
         """pydantic writes a number that is not finite as null."""

@@ -1,0 +1,118 @@
+"""The commands for a fleet."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import terminal
+from .commands import (
+    DEFAULT_FILE,
+    AsJson,
+    BaselineFile,
+    Devices,
+    File,
+    Jobs,
+    Margin,
+    Models,
+    Out,
+    Source,
+    Targets,
+    app,
+    conclude,
+    selection_of,
+)
+
+if TYPE_CHECKING:
+    from ..runner import Outcome, Request
+
+
+def _carry_out(action: Callable[["Request"], "Outcome"], request: "Request", as_json: bool) -> None:
+    with terminal.working():
+        outcome = action(request)
+    conclude(outcome, request.out, as_json)
+
+
+@app.command()
+def rollout(
+    file: File = DEFAULT_FILE,
+    out: Out = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    source: Source = None,
+    jobs: Jobs = None,
+    baseline: BaselineFile = None,
+    margin: Margin = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show who would change, and the bytes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Validate, then switch the devices over in waves."""
+    from .. import operating, runner
+    from ..report.baseline import Baseline
+
+    selection, before = selection_of(models, targets, devices), Baseline.given(baseline, margin)
+    request = runner.Request(file, out, "rollout", selection, source, jobs=jobs, baseline=before)
+    _carry_out(operating.dry_run if dry_run else runner.execute, request, as_json)
+
+
+@app.command()
+def status(
+    file: File = DEFAULT_FILE,
+    out: Out = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    source: Source = None,
+    jobs: Jobs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each device serves, and its drift from the file."""
+    from .. import operating, runner
+
+    request = runner.Request(file, out, None, selection_of(models, targets, devices), source, jobs=jobs)
+    _carry_out(operating.status, request, as_json)
+
+
+@app.command()
+def rollback(
+    file: File = DEFAULT_FILE,
+    out: Out = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    devices: Devices = None,
+    source: Annotated[Path | None, typer.Option("--from", hidden=True)] = None,  # taken, and not needed
+    to: Annotated[
+        str | None, typer.Option(metavar="DIGEST", help="A kept version. Default: the last.")
+    ] = None,
+    stop: Annotated[bool, typer.Option("--stop", help="Serve nothing; a rollback starts it again.")] = False,
+    jobs: Jobs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Return the devices to their previous version."""
+    from .. import operating, runner
+
+    request = runner.Request(file, out, None, selection_of(models, targets, devices), jobs=jobs)
+    _carry_out(lambda request: operating.rollback(request, to, stop), request, as_json)
+
+
+@app.command()
+def kubernetes(
+    file: File = DEFAULT_FILE,
+    out: Out = Path("build"),
+    models: Models = None,
+    targets: Targets = None,
+    source: Source = None,
+    wave: Annotated[int | None, typer.Option(metavar="N", help="Only this wave; the first is 1.")] = None,
+    namespace: Annotated[str | None, typer.Option(metavar="NAME", help="Default: kubectl's.")] = None,
+) -> None:
+    """Print Kubernetes manifests."""
+    from .. import operating, runner
+
+    request = runner.Request(file, out, None, selection_of(models, targets, None), source)
+    with terminal.working():
+        text, warnings = operating.kubernetes(request, wave, namespace)
+    sys.stderr.writelines(f"warning: {warning}\n" for warning in warnings)
+    sys.stdout.write(text)

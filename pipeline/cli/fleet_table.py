@@ -1,0 +1,39 @@
+"""What rollout, rollback and status show."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from ..rollout.results import FleetEntry
+
+HEADERS = ("device", "model", "wave", "serves", "at", "bytes", "state")
+
+_COLOURS = {"current": "green", "updated": "green", "rolled_back": "yellow", "outdated": "yellow"}
+
+
+def rows(fleet: Sequence["FleetEntry"]) -> Iterator[tuple[str, ...]]:
+    for entry in fleet:
+        size = entry.bytes_sent or entry.bytes_to_send
+        yield (
+            entry.device,
+            entry.model,
+            str(entry.wave or ""),
+            entry.digest[:19] if entry.digest else "?" if entry.state == "unreachable" else "nothing",
+            entry.address or "",
+            f"{size:,}" if size else "",
+            typer.style(entry.state, fg=_COLOURS.get(entry.state, "red")),
+        )
+
+
+def remarks(fleet: Sequence["FleetEntry"]) -> Iterator[str]:
+    yield from (f"warning: {e.model} on {e.device}: {warning}" for e in fleet for warning in e.warnings)
+    yield from (f"{entry.state}: {entry.model}: {entry.error}" for entry in fleet if entry.error)
+    if fleet:
+        yield ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in fleet).items())
+    if any(entry.bytes_to_send is not None for entry in fleet):
+        changing = {entry.device for entry in fleet if entry.state == "outdated"}
+        size = sum(entry.bytes_to_send or 0 for entry in fleet)
+        yield f"dry run: devices that would change: {len(changing)}; bytes that would move: {size:,}"

@@ -1,0 +1,300 @@
+"""The steps that change one model on one device."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Literal
+
+from .. import progress
+from ..config.sections import Rollout
+from ..errors import DeviceError
+from . import supply, systemd
+from .placement import Placement, Shipment
+from .remote import NoAgentError, RefusedError, Release, Session, Standing, home_word, look, reply_in
+from .results import FleetEntry, Gate, State
+
+if TYPE_CHECKING:
+    from .shell import Shell
+
+_KILLED = 137
+
+
+class GateError(DeviceError):
+    """The version did not prove itself on this device."""
+
+
+@dataclass
+class Change:
+    """One placement's way through a command. It is filled in as it goes, so that any end leaves a record."""
+
+    placement: Placement
+    settings: Rollout
+    wanted: Release | None = None
+    wave: int | None = None
+    state: State | None = None  # None: not reached yet
+    error: str | None = None
+    fault: Literal["gate", "device"] | None = None
+    warnings: list[str] = field(default_factory=list)
+    before: Standing | None = None
+    after: Standing = field(default_factory=Standing)
+    attempted: Release | None = None  # the last that it was told to commit
+    gate: Gate | None = None
+    bytes_sent: int = 0
+    bytes_to_send: int | None = None
+    started: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def model(self) -> str:
+        return self.placement.model.name
+
+    @property
+    def device(self) -> str:
+        return self.placement.device.name
+
+    def saw(self, standing: Standing) -> Standing:
+        self.before, self.after = self.before or standing, standing
+        return standing
+
+    def fail(self, error: DeviceError) -> None:
+        self.state, self.error = "failed", "\n".join(filter(None, [self.error, str(error)]))
+        self.fault = "gate" if isinstance(error, GateError) else self.fault or "device"
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        self.started = self.started or datetime.now(UTC).isoformat(timespec="seconds")
+        start = time.monotonic()
+        try:
+            with progress.step(f"{self.device}: {self.model}: {name}"):
+                yield
+        finally:
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - start, 3)
+
+    def entry(self) -> FleetEntry:
+        serving = None if self.state == "unreachable" else self.after.serving
+        previous = self.before and self.before.current
+        return FleetEntry(
+            device=self.device,
+            model=self.model,
+            target=self.placement.device.target,
+            digest=serving.digest if serving else None,
+            state=self.state or "outdated",
+            error=self.error if self.state else "the command ended before this device was done",
+            fault=self.fault,
+            warnings=tuple(self.warnings),
+            wanted_digest=self.wanted.digest if self.wanted else None,
+            previous_digest=previous.digest if previous else None,
+            kept_digests=tuple(release.digest for release in self.after.earlier),
+            address=serving.address if serving else None,
+            wave=self.wave,
+            bytes_sent=self.bytes_sent,
+            bytes_to_send=self.bytes_to_send,
+            gate=self.gate,
+            started=self.started,
+            seconds=self.seconds,
+        )
+
+
+def release_for(placement: Placement, settings: Rollout, digest: str) -> Release:
+    return Release(
+        digest, settings.runtime, settings.host, placement.port, placement.model.serve.threads or 0
+    )
+
+
+def observe(shell: "Shell", change: Change) -> None:
+    standing = change.saw(look(shell, change.model))
+    if ailment := standing.ailment():
+        change.fail(DeviceError(f"{change.device}: {ailment}\n  `edgeship rollout` starts it afresh."))
+        return
+    wanted = change.wanted or release_for(
+        change.placement, change.settings, standing.current.digest if standing.current else ""
+    )
+    drift = standing.drift(wanted)
+    change.state = "outdated" if drift else "current"
+    change.warnings += [drift] if drift and standing.current else []
+
+
+def rehearse(shell: "Shell", change: Change, shipment: Shipment) -> None:
+    change.state, change.bytes_to_send = "current", 0
+    if not _serves_already(shell, change):
+        change.state = "outdated"
+        change.bytes_to_send = supply.bytes_missing(shell, shipment, change.settings.runtime)
+
+
+def update(shell: "Shell", change: Change, shipment: Shipment, has_registry: bool) -> None:
+    assert change.wanted is not None
+    bundle, runtime = shipment.bundle, change.settings.runtime
+    release = dataclasses.replace(
+        change.wanted, bundle=bundle.digest, gpu=bundle.manifest.profile.accelerator is not None
+    )
+    with change.step("preflight"):
+        if _serves_already(shell, change):
+            change.state = "current"
+            return
+        supply.preflight(shell, shipment, runtime)
+    with change.step("send"):
+        sent = shell.bytes_sent
+        image = supply.send(shell, shipment, runtime, has_registry)
+        change.bytes_sent = shell.bytes_sent - sent
+        agent = supply.sent_agent_word(shell, bundle)
+    with _locked(shell, change, agent) as session:
+        change.before = session.standing  # another controller may have been here meanwhile
+        if session.standing.serves(release):
+            change.state = "current"
+            return
+        with change.step("verify"):
+            session.ask("adopt", "verifying the files", release, image=image)
+        change.gate = _check(session, change, release, holds_budget=True)
+        _switch(shell, session, change, release, back=0)
+        change.state = "updated"
+
+
+def go_back(shell: "Shell", change: Change, digest: str | None) -> None:
+    """To the version before this one, or to a kept one whose digest starts so."""
+
+    def has_digest(release: Release) -> bool:
+        return digest is None or release.digest.removeprefix("sha256:").startswith(
+            digest.removeprefix("sha256:")
+        )
+
+    def steps_back(standing: Standing) -> int:
+        if digest and standing.current and has_digest(standing.current):
+            return 0
+        for steps, release in enumerate(standing.earlier, 1):
+            if has_digest(release):
+                return steps
+        which = f"version {digest}" if digest else "earlier version"
+        raise DeviceError(
+            f"{change.device}: it keeps no {which} of {change.model}\n"
+            "  `edgeship status --json` lists what is kept, and `rollback --stop` stops a model."
+        )
+
+    steps_back(change.saw(look(shell, change.model)))
+    with _locked(shell, change) as session:
+        if back := steps_back(session.standing):
+            _return_to(shell, session, change, back)
+        change.state = "rolled_back" if back else "current"
+
+
+def stop(shell: "Shell", change: Change) -> None:
+    change.state = "current"
+    if change.saw(look(shell, change.model)).current:
+        with _locked(shell, change) as session:
+            _stop(shell, session, change, undo=False)
+            change.state = "rolled_back"
+
+
+def undo(shell: "Shell", change: Change) -> None:
+    """Takes back what this very command committed."""
+    assert change.before is not None and change.attempted is not None
+    with _locked(shell, change) as session:
+        current = session.standing.current
+        if current is None or current.id != change.attempted.id:
+            raise DeviceError(
+                f"{change.device}: another controller has changed it since, so it stays as it is"
+            )
+        if change.before.current is None:
+            _stop(shell, session, change, undo=True)
+        elif change.before.current == current:
+            return  # it was only started afresh
+        else:
+            _return_to(shell, session, change, 1)
+        change.state = "rolled_back"
+
+
+def _serves_already(shell: "Shell", change: Change) -> bool:
+    assert change.wanted is not None
+    try:
+        return change.saw(look(shell, change.model)).serves(change.wanted)
+    except NoAgentError:
+        return False  # a rollout brings a new one
+
+
+@contextmanager
+def _locked(shell: "Shell", change: Change, agent: str | None = None) -> Iterator[Session]:
+    agent = agent or f"{home_word(shell, change.model)}/supervisor"
+    with change.step("lock"):
+        session = Session(shell, change.model, agent, change.settings.deadline_s)
+    with closing(session):
+        change.saw(session.standing)
+        yield session
+
+
+def _return_to(shell: "Shell", session: Session, change: Change, back: int) -> None:
+    release = session.standing.earlier[back - 1].renewed()
+    with change.step("verify"):
+        session.ask("verify", "verifying the files", release)
+    gate = _check(session, change, release, holds_budget=False)
+    change.gate = change.gate or gate
+    _switch(shell, session, change, release, back)
+
+
+def _check(session: Session, change: Change, release: Release, holds_budget: bool) -> Gate:
+    name, doing = change.device, "checking the reference cases"
+    with change.step("check"):
+        ran = session.ask("gate", doing, release)
+    if ran["status"] is None:
+        raise GateError(f"{name}: timed out while {doing}\n  Raise the device's `timeout_s`.")
+    try:
+        gate = Gate.model_validate(reply_in(ran["output"].split("\n"), name, doing))
+    except DeviceError as error:
+        cause = "\n  It was killed, as happens when memory runs out." if ran["status"] == _KILLED else ""
+        raise GateError(f"{error}{cause}") from None
+    change.gate = change.gate or gate
+    if wrong := [f"output `{each.name}` failed, {each.failure}" for each in gate.outputs if not each.passed]:
+        raise GateError(f"{name}: " + "\n  ".join(wrong))
+    if gate.p50_ms is not None and gate.max_latency_ms is not None and gate.p50_ms > gate.max_latency_ms:
+        slow = f"the latency is {gate.p50_ms:.4g} ms (p50), over max_latency_ms of {gate.max_latency_ms:g}"
+        is_beside_server = session.standing.serving is not None
+        if holds_budget and (change.settings.enforce_latency or not is_beside_server):
+            raise GateError(f"{name}: {slow}")
+        change.warnings.append(slow + (", beside a live server" if is_beside_server else ""))
+    return gate
+
+
+def _switch(shell: "Shell", session: Session, change: Change, release: Release, back: int) -> None:
+    if release.runtime == "systemd" and not session.standing.under_systemd:
+        with change.step("service"):
+            change.warnings += systemd.install(shell, change.model)
+            session.ask("await_systemd", "waiting for the service")
+    try:
+        with change.step("switch"):
+            session.ask("switch", "switching", release)
+        with change.step("confirm"):
+            session.ask("confirm", f"waiting for {release.address}")
+    except RefusedError as error:
+        _restore(session)
+        # A device that cannot write its state has failed by itself, whatever the version is worth.
+        raise error if "cannot write" in str(error) else GateError(str(error)) from None
+    try:
+        with change.step("commit"):
+            change.attempted = release
+            session.ask("commit", "committing", undo=back > 0, back=back, keep=change.settings.keep)
+    except RefusedError:
+        _restore(session)
+        raise
+    if release.runtime != "systemd":
+        _leave_systemd(shell, session, change)
+    change.saw(session.look())
+
+
+def _restore(session: Session) -> None:
+    with suppress(DeviceError):  # the look that follows any failure tells how it stands
+        session.ask("restore", "going back")
+
+
+def _stop(shell: "Shell", session: Session, change: Change, undo: bool) -> None:
+    with change.step("stop"):
+        session.ask("stop", "stopping", undo=undo, back=0, keep=change.settings.keep)
+        _leave_systemd(shell, session, change)
+    change.saw(session.look())
+
+
+def _leave_systemd(shell: "Shell", session: Session, change: Change) -> None:
+    standing = session.standing
+    if standing.under_systemd or (standing.current and standing.current.runtime == "systemd"):
+        systemd.remove(shell, change.model)
+        session.ask("restore", "starting it without systemd")

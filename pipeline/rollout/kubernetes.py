@@ -1,0 +1,181 @@
+"""Manifests that leave the rollout to Kubernetes."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from ..config import Job, Model, Plan
+from ..config.sections import Rollout
+from ..errors import ConfigError
+from ..profiles import Profile
+from . import nodes
+from .memory import Memory, memory_of
+from .placement import Shipment
+
+Object = dict[str, Any]
+
+_CONTAINER_PORT = 8000
+_USER = 65532
+_LONGEST_START_S = 600
+_MEMORY_HEADROOM = 1.25
+_MEMORY_STEP_MIB = 32  # coarse, so that another measurement rarely changes the manifests
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def check_options(plan: Plan, wave: int | None, namespace: str | None) -> None:
+    count = len(nodes.node_waves(plan.deployment))
+    if wave is not None and not 1 <= wave <= count:
+        raise ConfigError(f"--wave {wave} is no wave\n  `rollout.waves` gives {count}; the first is 1.")
+    if namespace is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
+        raise ConfigError(f"--namespace {namespace} is not valid\n  Use lower-case letters, digits and `-`.")
+
+
+def manifests(
+    plan: Plan,
+    shipments: Mapping[tuple[str, str], Shipment],
+    profiles: Mapping[str, Profile],
+    wave: int | None,
+    namespace: str | None,
+) -> str:
+    """For each model a Service, and a DaemonSet for each target and wave; with `wave`, for that one alone."""
+    count = len(nodes.node_waves(plan.deployment))
+    objects = [_service(model) for model in {job.model.name: job.model for job in plan.jobs}.values()]
+    for job in plan.jobs:
+        objects += _daemon_sets(plan, job, shipments, profiles, [wave] if wave else list(range(1, count + 1)))
+    for each in objects:
+        each["metadata"] |= {"namespace": namespace} if namespace else {}
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True)
+
+
+def _name(text: str, longest: int) -> str:
+    """A DNS label. Where anything is lost, a hash keeps names apart."""
+    if re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", text) and len(text) <= longest:
+        return text
+    words = re.sub(r"^[^a-z]+", "", "-".join(re.findall(r"[a-z0-9]+", text.lower())))
+    return f"{words[: longest - 7].rstrip('-') or 'x'}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def _label(text: str) -> str:
+    return text if nodes.is_label_value(text) else _name(text, 63)
+
+
+def _model_labels(model: Model) -> dict[str, str]:
+    return {"app.kubernetes.io/name": _label(model.name), "app.kubernetes.io/managed-by": "edgeship"}
+
+
+def _service(model: Model) -> Object:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": _name(model.name, 63), "labels": _model_labels(model)},
+        "spec": {
+            "selector": _model_labels(model),
+            "ports": [{"name": "http", "port": model.serve.port, "targetPort": "http"}],
+            "internalTrafficPolicy": "Local",  # a camera's frames stay on its own node
+        },
+    }
+
+
+def _daemon_sets(
+    plan: Plan,
+    job: Job,
+    shipments: Mapping[tuple[str, str], Shipment],
+    profiles: Mapping[str, Profile],
+    waves: list[int],
+) -> Iterator[Object]:
+    model, target, settings = job.model, job.target, plan.deployment.rollout
+    shipment = shipments[model.name, target]
+    if shipment.reference is None:
+        raise ConfigError(f"{model.name} for {target} has no image\n  Build it with the `package` stage.")
+    siblings = [each.bundle for (name, _), each in shipments.items() if name == model.name]
+    memory = memory_of(shipment.bundle, siblings)
+    profile = shipment.bundle.manifest.profile
+    image = f"{shipment.reference.rpartition(':')[0]}@{shipment.digest}"
+    for wave in waves:
+        labels = _model_labels(model) | {nodes.TARGET_LABEL: _label(target), nodes.WAVE_LABEL: str(wave)}
+        rule = nodes.affinity(plan.deployment, model, target, _label(target), profiles, wave)
+        terms = {"nodeSelectorTerms": [{"matchExpressions": term} for term in rule]}
+        pod = {
+            "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER,
+                "runAsGroup": _USER,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [_container(image, model, profile, memory)],
+        }
+        if profile.accelerator:
+            pod["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+        yield {
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "metadata": {
+                "name": f"{_name(model.name, 28)}-{_name(target, 20)}-wave-{wave}",
+                "labels": labels,
+                "annotations": {
+                    "edgeship/memory": f"{math.ceil(memory.size / 2**20 / 8) * 8} MiB, {memory.source}"
+                },
+            },
+            "spec": {
+                "selector": {"matchLabels": labels},
+                "minReadySeconds": math.ceil(settings.soak_s),
+                "revisionHistoryLimit": settings.keep,
+                "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": _pace(settings, profile)},
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            },
+        }
+
+
+def _pace(settings: Rollout, profile: Profile) -> Object:
+    if profile.accelerator is None:
+        # The old pod goes only when the new one is ready, so a wrong model takes no node out.
+        return {"maxSurge": "10%", "maxUnavailable": 0}
+    # The old pod holds the node's GPU, so it has to go first.
+    share = settings.max_failures
+    most = max(1, share) if isinstance(share, int) else f"{max(1, int(float(share[:-1])))}%"
+    return {"maxSurge": 0, "maxUnavailable": most}
+
+
+def _container(image: str, model: Model, profile: Profile, memory: Memory) -> Object:
+    def probe(path: str, period_s: int, failures: int) -> Object:
+        request = {"path": f"/v2/health/{path}", "port": "http"}
+        return {
+            "httpGet": request,
+            "periodSeconds": period_s,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }
+
+    mebibytes = math.ceil(memory.size * _MEMORY_HEADROOM / 2**20 / _MEMORY_STEP_MIB) * _MEMORY_STEP_MIB
+    resources: Object = {"requests": {"cpu": "100m", "memory": f"{mebibytes}Mi"}}
+    if profile.accelerator:
+        resources["limits"] = {"nvidia.com/gpu": 1}
+    threads = ["--threads", str(model.serve.threads)] if model.serve.threads else []
+    return {
+        "name": "model",
+        "image": image,
+        "args": ["serve", "--host", "0.0.0.0", "--port", str(_CONTAINER_PORT), *threads],
+        "ports": [{"name": "http", "containerPort": _CONTAINER_PORT}],
+        "resources": resources,
+        # The agent is ready only once the reference cases have passed on this node.
+        "startupProbe": probe("ready", 2, _LONGEST_START_S // 2),
+        "readinessProbe": probe("ready", 5, 3),
+        "livenessProbe": probe("live", 10, 6),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }

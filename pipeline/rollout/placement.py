@@ -1,0 +1,69 @@
+"""Which model goes to which device and port."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..bundle import Bundle
+from ..config import Device, Model, Plan, Problem
+from ..config.fleet import select
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """One model for one target, as it was built."""
+
+    digest: str  # of the image; without one, of the bundle
+    bundle: Bundle
+    image: Path | None = None
+    reference: str | None = None
+    objection: str | None = None  # why it may not go out
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Device
+    model: Model
+
+    @property
+    def port(self) -> int:
+        return self.device.ports.get(self.model.name, self.model.serve.port)
+
+    @property
+    def artifact(self) -> tuple[str, str]:
+        return self.model.name, self.device.target
+
+
+def placements(plan: Plan) -> list[Placement]:
+    """By device name; on one device, in the file's order."""
+    found = (Placement(device, job.model) for job in plan.jobs for device in job.serving)
+    return sorted(found, key=lambda each: each.device.name)
+
+
+def placement_problems(plan: Plan) -> Iterator[Problem]:
+    deployment = plan.deployment
+    devices = {each.device.name: each.device for each in placements(plan)}
+    if not devices and not deployment.omitted:
+        hint = "Declare one that connects by `ssh://` or `local`, and that the selectors leave in."
+        yield Problem(("devices",), "there is no device to roll out to", hint)
+    for index, term in enumerate(deployment.rollout.devices or ()):
+        if not select(deployment.devices, [term]) and not deployment.omitted:
+            hint = "Write a device's name, a glob or label=value."
+            yield Problem(("rollout", "devices", index), f"`{term}` matches no device", hint)
+    told = set()
+    for device in devices.values():
+        owners: dict[int, str] = {}
+        # Also the models that --model leaves out, as they hold their ports all the same.
+        for model in deployment.models.values():
+            if device.target not in (model.targets or [device.target]) or not select([device], model.devices):
+                continue
+            port = Placement(device, model).port
+            other = owners.setdefault(port, model.name)
+            if other != model.name and (other, model.name) not in told:
+                told.add((other, model.name))
+                path = ("models", model.name, "serve", "port")
+                yield Problem(
+                    (*device.path("ports"), model.name) if model.name in device.ports else path,
+                    f"{other} and {model.name} would both use port {port} on {device.name}",
+                    "Give each model its own `serve.port`, or the device its own `ports`.",
+                )

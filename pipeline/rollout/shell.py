@@ -1,0 +1,78 @@
+"""A device's shell, over SSH or on this machine."""
+
+import socket
+import subprocess
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, cast
+
+from ..bundle import Bundle
+from ..devices import Device, Machine
+from ..devices.machine import this_machine
+from ..devices.ssh import files
+from ..devices.ssh.link import Result
+from ..devices.ssh.transport import Ssh
+
+if TYPE_CHECKING:
+    from ..devices.ssh.link import Link
+
+
+class Stream(Protocol):
+    """A running script's stdin and stdout: a socket, or an SSH channel."""
+
+    def settimeout(self, seconds: float | None, /) -> None: ...
+    def sendall(self, data: bytes, /) -> None: ...
+    def recv(self, most: int, /) -> bytes: ...
+    def close(self) -> None: ...
+
+
+class Shell:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.bytes_sent = 0
+        self.workdir = files.workdir_word(device.workdir)
+        self._ssh = Ssh(device) if device.address.scheme == "ssh" else None
+        self._ends: list[Callable[[], object]] = [self._ssh.close] if self._ssh else []
+
+    def probe(self) -> Machine:
+        return self._ssh.probe() if self._ssh else this_machine()
+
+    def run(self, doing: str, script: str, stdin: Path | None = None) -> Result:
+        result = self._ssh.link.run(doing, script, stdin) if self._ssh else self._here(doing, script, stdin)
+        self.bytes_sent += stdin.stat().st_size if stdin else 0
+        return result
+
+    def start(self, doing: str, script: str) -> Stream:
+        if self._ssh:
+            with self._ssh.link.step(doing):
+                return self._ssh.link.start(script)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            end = theirs.fileno()
+            process = subprocess.Popen(["sh", "-c", script], stdin=end, stdout=end, start_new_session=True)
+        self._ends += [process.kill, process.wait]
+        return ours
+
+    def send(self, bundle: Bundle, names: Iterable[str]) -> None:
+        """Puts files where validation puts them, unless the device has them under any name."""
+        files.install(cast("Link", self), bundle, names)  # it needs only `run` and `device`
+
+    def close(self) -> None:
+        for end in self._ends:
+            end()
+
+    def _here(self, doing: str, script: str, stdin: Path | None) -> Result:
+        with stdin.open("rb") if stdin else nullcontext(subprocess.DEVNULL) as source:
+            try:
+                done = subprocess.run(
+                    ["sh", "-c", script],
+                    stdin=source,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=self.device.step_s,
+                )
+            except subprocess.TimeoutExpired:
+                raise self.device.timed_out(doing) from None
+        return Result(done.returncode, done.stdout, done.stderr.strip())

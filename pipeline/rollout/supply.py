@@ -1,0 +1,117 @@
+"""Gets a version onto a device: whether it fits, what is missing there, and sending that."""
+
+import json
+import shlex
+import tarfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..bundle import AGENT, MANIFEST, WEIGHTS, Bundle
+from ..devices.machine import megabytes
+from ..errors import DeviceError
+from . import systemd
+from .placement import Shipment
+
+if TYPE_CHECKING:
+    from .shell import Shell
+
+_AGENT_MEMORY = 16_000_000
+
+
+def preflight(shell: "Shell", shipment: Shipment, runtime: str) -> None:
+    machine, name = shell.probe(), shell.device.name
+    if misfit := machine.misfit(shipment.bundle.manifest.profile):
+        raise DeviceError(f"{name}: {misfit}")
+    # What serves now is not in the free memory, so this is room for both versions.
+    needed = (shipment.bundle.path / WEIGHTS).stat().st_size * 5 // 4 + _AGENT_MEMORY
+    if machine.free_memory is not None and needed > machine.free_memory:
+        raise DeviceError(
+            f"{name}: the new version needs about {megabytes(needed)} of memory beside the old one, and "
+            f"{megabytes(machine.free_memory)} are free\n"
+            "  Free some, or make room with `edgeship rollback --stop` first."
+        )
+    if runtime == "systemd":
+        systemd.require(shell)
+    elif runtime == "docker":
+        _docker(shell, "looking for Docker", "docker version")
+
+
+def bytes_missing(shell: "Shell", shipment: Shipment, runtime: str) -> int:
+    """Writes nothing on the device."""
+    bundle = shipment.bundle
+    names = {bundle.manifest.files[name]: name for name in _file_names(bundle, runtime)}
+    names[bundle.digest] = MANIFEST
+    stored = " ".join(digest.replace(":", "-") for digest in names)
+    found = shell.run("looking for files that it has", f"cd {shell.workdir}/files && sha256sum {stored}")
+    lacking = [
+        name for digest, name in names.items() if f"{digest[7:]}  sha256-{digest[7:]}" not in found.stdout
+    ]
+    size = sum((bundle.path / name).stat().st_size for name in lacking)
+    if runtime == "docker" and _image_id(shell, shipment) is None:
+        size += _archive(shell, shipment).stat().st_size
+    return size
+
+
+def send(shell: "Shell", shipment: Shipment, runtime: str, has_registry: bool) -> str | None:
+    """Returns the id of the image in the device's engine, where the runtime is Docker."""
+    shell.send(shipment.bundle, _file_names(shipment.bundle, runtime))
+    if runtime != "docker":
+        return None
+    if (image := _image_id(shell, shipment)) is None and has_registry:
+        # It may not be published, or the device may not reach the registry.
+        shell.run("pulling the image", shlex.join(["docker", "pull", "-q", _pinned(shipment)]))
+        image = _image_id(shell, shipment)
+    if image is None:
+        _docker(shell, "sending the image", "docker load", _archive(shell, shipment))
+    if (image := image or _image_id(shell, shipment)) is None:
+        raise DeviceError(f"{shell.device.name}: the image arrived damaged\n  Run this again.")
+    return image
+
+
+def sent_agent_word(shell: "Shell", bundle: Bundle) -> str:
+    """The agent that was just sent, once it is known to be whole."""
+    word = f"{shell.workdir}/bundles/{bundle.digest.replace(':', '-')}/{AGENT}"
+    if not shell.run("verifying the agent", f"sha256sum <{word}").stdout.startswith(
+        bundle.manifest.files[AGENT][7:]
+    ):
+        raise DeviceError(
+            f"{shell.device.name}: {AGENT} arrived damaged\n  Run this again; if it recurs, check the disk."
+        )
+    return word
+
+
+def _file_names(bundle: Bundle, runtime: str) -> list[str]:
+    # Beside Docker, the agent only keeps the state and the deadline.
+    return (
+        [AGENT] if runtime == "docker" else [AGENT, WEIGHTS, *(case.file for case in bundle.manifest.cases)]
+    )
+
+
+def _pinned(shipment: Shipment) -> str:
+    return f"{(shipment.reference or '').rpartition(':')[0]}@{shipment.digest}"
+
+
+def _archive(shell: "Shell", shipment: Shipment) -> Path:
+    if shipment.image is None:
+        raise DeviceError(
+            f"{shell.device.name}: `runtime: docker` needs an image\n  Add the `package` stage."
+        )
+    return shipment.image
+
+
+def _image_id(shell: "Shell", shipment: Shipment) -> str | None:
+    """Docker's classic store knows an image by its config's digest, and containerd's by its manifest's."""
+    with tarfile.open(_archive(shell, shipment)) as archive:
+        manifest = archive.extractfile(f"blobs/{shipment.digest.replace(':', '/')}")
+        assert manifest is not None
+        candidates = f"{json.load(manifest)['config']['digest']} {shipment.digest}"
+    found = shell.run("looking for the image", f"docker image inspect -f '{{{{.Id}}}}' {candidates}")
+    return next(iter(found.stdout.split()), None)
+
+
+def _docker(shell: "Shell", doing: str, script: str, stdin: Path | None = None) -> None:
+    if (result := shell.run(doing, script, stdin)).status != 0:
+        raise DeviceError(
+            f"{shell.device.name}: failed while {doing}: {result.stderr}\n"
+            "  Check the device's disk, and that `docker info` works there for this user."
+        )

@@ -1,0 +1,99 @@
+"""Runs a model's supervisor as a systemd service: the system's for root, and otherwise the user's."""
+
+import hashlib
+import re
+from shlex import quote
+from typing import TYPE_CHECKING
+
+from ..errors import DeviceError
+from .remote import home_word
+
+if TYPE_CHECKING:
+    from .shell import Shell
+
+# The folder is an argument of sh, as systemd refuses a program's path with a quote or backslash in it.
+_UNIT = """\
+[Unit]
+Description=edgeship: {description}
+Wants=network-online.target
+After=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart=/bin/sh -c 'exec "$$0/supervisor" fleet supervise "$$0" systemd' {home}
+Restart=always
+RestartSec=200ms
+OOMPolicy=continue
+NoNewPrivileges=yes
+
+[Install]
+WantedBy={target}
+"""
+
+_SCOPE = 'if [ "$(id -u)" = 0 ]; then scope=--system; else scope=--user; fi'
+# Without lingering, a user's services start only at a login.
+_LINGER = '[ $scope = --system ] || [ -e "/var/lib/systemd/linger/$(id -un)" ] || loginctl enable-linger'
+
+
+def unit_name(model: str, home: str) -> str:
+    words = re.sub(r"[^A-Za-z0-9_]+", "-", model).strip("-")
+    return f"edgeship-{words}-{hashlib.sha256(home.encode()).hexdigest()[:8]}.service"
+
+
+def unit_text(model: str, home: str, is_root: bool) -> str:
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", home).replace("%", "%%").replace("$", "$$")
+    return _UNIT.format(
+        description=model.replace("%", "%%").replace("\\", "/"),
+        home=f'"{escaped}"',
+        target="multi-user.target" if is_root else "default.target",
+    )
+
+
+def require(shell: "Shell") -> None:
+    _run(
+        shell,
+        "looking for systemd",
+        f"{_SCOPE}; systemctl $scope show-environment >/dev/null && {{ {_LINGER}; }}",
+    )
+
+
+def install(shell: "Shell", model: str) -> list[str]:
+    """Enables and starts the unit, whose file stays in the model's folder. Returns warnings."""
+    home, is_root, is_on_root_disk = _facts(shell, model)
+    name = unit_name(model, home)
+    lines = " ".join(map(quote, unit_text(model, home, is_root).splitlines()))
+    path = quote(f"{home}/{name}")
+    script = (
+        f"{_SCOPE}; printf '%s\\n' {lines} >{path}.draft && sync && mv -f {path}.draft {path} "
+        f"&& systemctl $scope enable {path} && sync && systemctl $scope daemon-reload "
+        f"&& systemctl $scope restart {name}"
+    )
+    _run(shell, "starting the service", script)
+    if is_root and not is_on_root_disk:
+        return [f"systemd reads {name} at boot only if the work folder's disk is mounted by then"]
+    return []
+
+
+def remove(shell: "Shell", model: str) -> None:
+    home, _, _ = _facts(shell, model)
+    name = unit_name(model, home)
+    path = quote(f"{home}/{name}")
+    # Disabling unlinks the unit, after which it could no longer be stopped by name.
+    script = f"systemctl $scope stop {name}; systemctl $scope disable {name} && rm {path}"
+    _run(shell, "removing the service", f"{_SCOPE}; [ -e {path} ] || exit 0; {script}")
+
+
+def _facts(shell: "Shell", model: str) -> tuple[str, bool, bool]:
+    script = f"cd {home_word(shell, model)} && pwd -P && id -u && df -P . | tail -n 1"
+    home, user, disk = _run(shell, "looking at the work folder", script).split("\n")[:3]
+    return home, user == "0", disk.endswith(" /")
+
+
+def _run(shell: "Shell", doing: str, script: str) -> str:
+    result = shell.run(doing, script)
+    if result.status != 0:
+        raise DeviceError(
+            f"{shell.device.name}: failed while {doing}: {result.stderr}\n"
+            "  `runtime: systemd` needs root, or `sudo loginctl enable-linger USER`. `process` needs neither."
+        )
+    return result.stdout

@@ -1,0 +1,59 @@
+"""Hands what a run has built to the `rollout` stage."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from .bundle import Bundle
+from .config import Plan
+from .errors import ConfigError
+from .planning import reach, reference_of
+from .report import Artifact, Report
+from .rollout.fleet import Fleet
+from .rollout.placement import Shipment
+from .validate import Validation
+from .validate.clearance import objection
+
+Key = tuple[str, str]  # model and target
+
+
+def fleet_of(plan: Plan, artifacts: Mapping[Key, Artifact], jobs: int | None) -> Fleet:
+    return Fleet(plan, reach, {key: _digest(artifact) for key, artifact in artifacts.items()}, jobs)
+
+
+def shipments(
+    plan: Plan,
+    folder: Path,
+    artifacts: Mapping[Key, Artifact],
+    bundles: Mapping[Key, Bundle],
+    validations: Sequence[Validation] | None,
+) -> dict[Key, Shipment]:
+    """With None for `validations`, nothing is going out, and nothing is objected to."""
+    made = {}
+    for job in plan.jobs:
+        key = job.model.name, job.target
+        artifact = artifacts[key]
+        if artifact.image is None and plan.deployment.rollout.runtime == "docker":
+            raise ConfigError(
+                f"there is no image of {job.model.name} for {job.target}, which `runtime: docker` needs\n"
+                "  Give --from a folder that `edgeship package` made."
+            )
+        own = [each for each in validations or () if (each.model, each.target) == key]
+        needs_a_pass = validations is not None and plan.deployment.targets[job.target].validated
+        image = None if artifact.image is None else folder / artifact.image
+        reference = None if image is None else reference_of(plan, job)
+        made[key] = Shipment(_digest(artifact), bundles[key], image, reference, objection(own, needs_a_pass))
+    return made
+
+
+def exit_status(validations: Sequence[Validation], unvalidated: Collection[str], fleet: Fleet | None) -> int:
+    if fleet is None:
+        return Report.status_of(validations, unvalidated)
+    # Whether too many of its devices are away is the rollout's to say.
+    own = {entry.device for entry in fleet.entries}
+    counted = [each for each in validations if each.status != "unreachable" or each.device not in own]
+    statuses = {Report.status_of(counted, unvalidated), fleet.exit_status}
+    return 1 if 1 in statuses else max(statuses)
+
+
+def _digest(artifact: Artifact) -> str:
+    return artifact.digest or artifact.bundle_digest

@@ -1,0 +1,191 @@
+"""A fleet on loopback: one real sshd, and a work folder and ports for each device."""
+
+import getpass
+import itertools
+import json
+import os
+import signal
+import socket
+import threading
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import yaml
+from edgeship import operating, runner, store
+from edgeship.config import Selection
+from edgeship.package import write_image
+from edgeship.report import Artifact, Report
+from edgeship.tensors import Case
+
+from tests import probes
+from tests.sshd import processes_naming
+
+_X = probes.rows(1)
+# Below the range from which outgoing connections take theirs, so that none takes a port between two versions.
+_PORTS = itertools.count(10_000 + os.getpid() % 20 * 1000)
+
+
+def serving_port():
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def build(folder, number, models=("affine",), targets=("board",), is_wrong=False, profile=None, **fields):
+    """An --out folder whose models add `number` to each output, which tells their answers apart."""
+    template = probes.affine(folder / "template").manifest
+    bias = probes.B + number
+    cases = [
+        Case({"x": x}, {"y": x @ probes.W.T + bias + is_wrong, "größe:0": x}) for x in (_X, probes.rows(5))
+    ]
+    artifacts = []
+    for model, target in itertools.product(models, targets):
+        path, image = f"bundles/{model}/{target}", f"images/{model}/{target}.tar"
+        weights = {"w": probes.W, "b": bias}
+        bundle = probes.write(
+            folder / path, "affine", "host", template.signature, cases, weights, program=template.program
+        )
+        other = {"profile": profile[target]} if profile and target in profile else {}
+        bundle = probes.edited(bundle, model=model, target=target, **other, **fields)
+        (folder / image).parent.mkdir(parents=True, exist_ok=True)
+        digest = write_image(bundle, folder / image, "affine-board:latest", 3)
+        artifacts.append(
+            Artifact(
+                model=model,
+                target=target,
+                bundle=path,
+                bundle_digest=bundle.digest,
+                image=image,
+                reference="affine-board:latest",
+                digest=digest,
+                archive_digest=store.file_digest(folder / image),
+            )
+        )
+    Report(passed=True, exit_status=0, artifacts=artifacts).write(folder)
+    return folder
+
+
+def digest_of(folder, index=0):
+    return json.loads((folder / "report.json").read_text())["artifacts"][index]["digest"]
+
+
+def version_at(port, model="affine"):
+    """The number of the version that answers, from its arithmetic; None if nothing does."""
+    request = {"inputs": [{"name": "x", "shape": [1, 4], "datatype": "FP32", "data": _X.ravel().tolist()}]}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url = f"http://127.0.0.1:{port}/v2/models/{urllib.parse.quote(model)}/infer"
+    try:
+        with opener.open(url, json.dumps(request).encode(), timeout=10) as reply:
+            outputs = {each["name"]: each["data"] for each in json.load(reply)["outputs"]}
+    except urllib.error.HTTPError:
+        raise
+    except OSError:
+        return None
+    added = np.array(outputs["y"]) - (_X @ probes.W.T + probes.B).ravel()
+    number = round(added[0])
+    np.testing.assert_allclose(added, number, atol=1e-4)
+    return number
+
+
+@contextmanager
+def calling(port):
+    """Calls all the while. The list gets the time and the version of each answer."""
+    answers, faults, done = [], [], threading.Event()
+
+    def call():
+        try:
+            while not done.wait(0.005):
+                if (number := version_at(port)) is not None:
+                    answers.append((time.monotonic(), number))
+        except Exception as error:
+            faults.append(error)
+
+    thread = threading.Thread(target=call)
+    thread.start()
+    try:
+        yield answers
+    finally:
+        done.set()
+        thread.join()
+    assert not faults
+
+
+def kill(pids, number=signal.SIGKILL):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+class Rig:
+    def __init__(self, folder, sshd, count=1, models=("affine",), **rollout):
+        self.folder, self.file, self.out = folder, folder / "deploy.yaml", folder / "out"
+        self.names = [f"cam-{index:03}" for index in range(count)]
+        self.config = {
+            "models": {model: {"source": {"python": "absent.py:build"}} for model in models},
+            "targets": {"board": {"profile": "host", "validate": False}},
+            "device_defaults": {
+                "connect": f"ssh://{getpass.getuser()}@127.0.0.1:{sshd.port}",
+                "identity_file": str(sshd.identity_file),
+                "known_hosts": str(sshd.folder / "known_hosts"),
+                "workdir": f"{folder}/devices/{{name}}",
+                "timeout_s": 60,
+            },
+            "devices": {name: {"ports": {model: serving_port() for model in models}} for name in self.names},
+            "rollout": rollout,
+        }
+
+    def device(self, index=0):
+        return self.config["devices"][self.names[index]]
+
+    def port(self, index=0, model="affine"):
+        return self.device(index)["ports"][model]
+
+    def workdir(self, index=0):
+        return self.folder / "devices" / self.names[index]
+
+    def home(self, index=0, model="affine"):
+        return self.workdir(index) / "models" / model
+
+    def versions(self, model="affine"):
+        return [version_at(self.port(index, model), model) for index in range(len(self.names))]
+
+    def processes(self, words="", index=0):
+        """The device's own, narrowed to those whose command line also holds the words."""
+        own = set(processes_naming(f"{self.workdir(index)}/"))
+        return sorted(own & set(processes_naming(words.replace(" ", "\0"))))
+
+    def servers(self, index=0):
+        return self.processes("/agent serve", index)
+
+    def request(self, source=None, stage=None, **selection):
+        self.file.write_text(yaml.safe_dump(self.config))
+        return runner.Request(self.file, self.out, stage, Selection(**selection), source)
+
+    def rollout(self, source, **selection):
+        return self._report(runner.execute(self.request(source, "rollout", **selection)))
+
+    def dry_run(self, source):
+        return self._report(operating.dry_run(self.request(source)))
+
+    def status(self, source=None):
+        return self._report(operating.status(self.request(source)))
+
+    def rollback(self, **options):
+        return self._report(operating.rollback(self.request(), **options))
+
+    def cut_power(self):
+        while pids := processes_naming(f"{self.folder}/devices/"):
+            kill(pids, signal.SIGSTOP)
+            kill(pids)
+            time.sleep(0.02)
+
+    def _report(self, outcome):
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.report
+
+
+def states(report):
+    return [entry.state for entry in report.fleet]

@@ -1,0 +1,92 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from edgeship.rollout.systemd import unit_name, unit_text
+
+from tests.rollout.rig import digest_of, states
+from tests.rollout.test_faults import controller
+from tests.sshd import eventually
+
+
+@pytest.mark.parametrize("is_root", [True, False])
+@pytest.mark.parametrize("model", ["classifier", '100% "it\'s" $HOME größe\\'])
+def test_systemd_accepts_the_unit_and_reads_its_folder_as_written(tmp_path, model, is_root):
+    if shutil.which("systemd-analyze") is None:
+        pytest.skip("systemd-analyze is not installed")
+    home = f"/var/lib/edge ship/models/{model}"
+    unit = tmp_path / unit_name(model, home)
+    unit.write_text(unit_text(model, home, is_root))
+    run = subprocess.run(["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True)
+    assert run.returncode == 0 and unit.name not in run.stdout + run.stderr, run.stderr
+
+    debug = os.environ | {"SYSTEMD_LOG_LEVEL": "debug", "SYSTEMD_LOG_TARGET": "console"}
+    dump = subprocess.run(run.args, capture_output=True, text=True, env=debug).stdout
+    (line,) = (line for line in dump.splitlines() if "Command Line:" in line)
+    # The dump is quoted for a shell, and systemd turns $$ into $ only as it starts the command.
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {line.partition(':')[2]}"], text=True)
+    assert words.splitlines()[-1].replace("$$", "$") == home
+
+
+def test_a_service_takes_over_comes_back_at_boot_and_can_be_left(fleet, version, board):
+    rig, units = fleet(), board.folder / "units"
+    rig.rollout(version(1))
+    rig.config["rollout"]["runtime"] = "systemd"
+    assert "runtime" in rig.status(version(1)).fleet[0].warnings[0]
+    assert (states(rig.rollout(version(2))), rig.versions()) == (["updated"], [2])
+    assert states(rig.rollout(version(2))) == ["current"]
+
+    (unit,) = units.glob("*.service")
+    rig.cut_power()
+    boot = [board.folder / "bin" / "systemctl", "--system", "restart", unit.name]
+    subprocess.run(boot, env={"HOME": board.folder, "PATH": board.folder / "bin"}, check=True)
+    eventually(lambda: rig.versions() == [2])
+    assert states(rig.status(version(2))) == ["current"]
+
+    assert (states(rig.rollback()), rig.versions()) == (["rolled_back"], [1])
+    assert not list(units.iterdir())
+
+
+def test_a_missing_runtime_is_named_before_anything_is_sent(fleet, version, program):
+    rig = fleet(runtime="docker")
+    assert "docker: not found" in rig.rollout(version(1)).fleet[0].error
+    program("systemctl", "echo 'Failed to connect to bus' >&2; exit 1")
+    rig.config["rollout"]["runtime"] = "systemd"
+    assert "Failed to connect to bus" in rig.rollout(version(1)).fleet[0].error
+    assert not rig.workdir().exists()
+
+
+def test_docker_runs_each_version_by_digest_and_goes_back_by_itself(fleet, version, program, docker):
+    program("docker", f'exec {shutil.which("docker")} -H {docker.host} "$@"')
+
+    def containers():
+        found = docker("ps", "-aq", "--filter", "label=edgeship.owner").stdout.split()
+        told = json.loads(docker("inspect", *found).stdout or "[]")
+        return sorted(
+            (each["State"]["Running"], each["HostConfig"]["RestartPolicy"]["Name"]) for each in told
+        )
+
+    rig = fleet(runtime="docker", deadline_s=5, keep=1)
+    report = rig.rollout(version(1))
+    assert (states(report), rig.versions(), containers()) == (["updated"], [1], [(True, "always")])
+    assert states(rig.rollout(version(1))) == ["current"]
+    assert (rig.rollout(version(2, is_wrong=True)).exit_status, rig.versions()) == (1, [1])
+
+    with controller(rig, version(2), "commit", signal.SIGSTOP):
+        # Were the power cut now, only the old one would start again.
+        assert containers() in ([(False, "always"), (True, "no")], [(True, "always"), (True, "no")])
+        eventually(lambda: rig.versions() == [1] and containers() == [(True, "always")], 40)
+
+    report = rig.rollout(version(2))
+    assert (report.fleet[0].digest, report.fleet[0].bytes_sent) == (digest_of(version(2)), 0)
+    assert (states(rig.rollback()), rig.versions()) == (["rolled_back"], [1])
+    assert docker("images", "--format", "{{.Tag}}", "edgeship-*").stdout.split() == [
+        digest_of(version(1))[7:]
+    ]
+
+    rig.config["rollout"]["runtime"] = "process"
+    assert (states(rig.rollout(version(3))), rig.versions()) == (["updated"], [3])
+    eventually(lambda: not containers())
