@@ -64,7 +64,8 @@ def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
 
     for artifact in report.artifacts if "publish" in report.stages else ():
         if artifact.published:
-            _say(stream, f"published {artifact.published} ({(artifact.sent_bytes or 0) / 1e6:,.1f} MB sent)")    show_table(stream, fleet_table.HEADERS, fleet_table.rows(report.fleet))
+            _say(stream, f"published {artifact.published} ({(artifact.sent_bytes or 0) / 1e6:,.1f} MB sent)")
+    show_table(stream, fleet_table.HEADERS, fleet_table.rows(report.fleet))
 
     remarks = [f"note: {model.model}: {note}" for model in report.models for note in model.notes]
     remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)

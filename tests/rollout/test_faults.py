@@ -29,7 +29,8 @@ def listener(description):
 
 with progress.listening(listener):
     file = pathlib.Path(file)
-    outcome = runner.execute(runner.Request(file, file.with_name("other"), "rollout", source=pathlib.Path(source)))
+    request = runner.Request(file, file.with_name("other"), "rollout", source=pathlib.Path(source))
+    outcome = runner.execute(request)
 sys.exit(outcome.report.exit_status)
 """
 
