@@ -28,6 +28,8 @@ from .commands import (
 if TYPE_CHECKING:
     from ..runner import Outcome, Request
 
+__all__ = ["app"]
+
 
 def _carry_out(action: Callable[["Request"], "Outcome"], request: "Request", as_json: bool) -> None:
     with terminal.working():
