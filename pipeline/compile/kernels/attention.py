@@ -22,7 +22,7 @@ def score(kernel: Kernel, dot: Value, indices: Indices) -> Value:
     """A query's product with a key, scaled, and with its bias."""
     node = kernel.node
     if len(node.inputs) == 3:
-        return dot * node.attrs["scale"]
+        return dot * float(node.attrs["scale"])
     return multiply_add(
         dot, node.attrs["scale"], kernel.read(node.inputs[3], broadcast(indices, node.inputs[3].shape))
     )

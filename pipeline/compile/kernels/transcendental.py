@@ -4,7 +4,7 @@ The coefficients are minimax fits. Each function's relative error is under 1e-6.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..tir.value import Value, at_least, at_most, intrinsic, literal, multiply_add, select
 
@@ -51,7 +51,7 @@ def _saturating(x: Value, limit: float, above: Sequence[float], below: Sequence[
     return at_most(at_least(select(intrinsic("fabs", x) >= limit, x, ratio), -1.0), 1.0)
 
 
-APPROXIMATIONS = {
+APPROXIMATIONS: dict[str, Callable[[Value], Value]] = {
     "exp": exp,
     "erf": lambda x: _saturating(x, 3.92, _ERF_ABOVE, _ERF_BELOW),
     "tanh": lambda x: _saturating(x, 9.0, _TANH_ABOVE, _TANH_BELOW),

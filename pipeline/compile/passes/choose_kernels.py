@@ -11,6 +11,17 @@ from . import pack_weights, tile_for_gpu
 from .lay_out import Layouts
 from .use_winograd import choose_winograd_sizes, winograd_conv
 
+_CPU_LOWERINGS = {
+    "matmul": pack_weights.matmul,
+    "conv": pack_weights.conv,
+    "attention": pack_weights.attention,
+}
+_GPU_LOWERINGS = {
+    "matmul": tile_for_gpu.matmul,
+    "conv": tile_for_gpu.conv,
+    "attention": tile_for_gpu.attention,
+}
+
 
 def choose_kernels(graph: Graph, machine: Machine) -> Graph:
     layouts, winograd_sizes = Layouts(), choose_winograd_sizes(graph, machine)
@@ -34,20 +45,16 @@ def choose_kernels(graph: Graph, machine: Machine) -> Graph:
 
 
 def _lower(node: Node, machine: Machine) -> Node:
-    kernels = tile_for_gpu if machine.gpu else pack_weights
+    kernels = _GPU_LOWERINGS if machine.gpu else _CPU_LOWERINGS
     match node.op:
         case "matmul" | "conv" | "conv_transpose" | "attention" if any(0 in x.shape for x in node.inputs):
             return ops.expand(ops.constant(0, node.dtype), node.shape)
         case "matmul" if node.shape[-1] == 1:
             return expand.matrix_times_vector(node)
-        case "matmul":
-            return kernels.matmul(node, machine)
-        case "conv":
-            return kernels.conv(node, machine)
         case "conv_transpose":
             return expand.conv_transpose(node)
-        case "attention":
-            return kernels.attention(node, machine)
+        case op if op in kernels:
+            return kernels[op](node, machine)
         case "dilate" if (source := compact(node.inputs[0], row_major(node.rank))) is not node.inputs[0]:
             return replace(node, inputs=(source, node.inputs[1]))
         case "softmax" if not _are_rows(node.inputs[0], {node.attrs["axis"]}):
