@@ -156,7 +156,8 @@ class Session:
 
     def ask(self, verb: str, doing: str, release: Release | None = None, **fields: object) -> dict[str, Any]:
         request = {"do": verb, "seconds": self._device.step_s, **fields}
-        self._send(json.dumps(request | ({"release": dataclasses.asdict(release)} if release else {})))
+        with interruptible(self.close):  # nothing is asked after Ctrl-C
+            self._send(json.dumps(request | ({"release": dataclasses.asdict(release)} if release else {})))
         return self._hear(doing)
 
     def look(self) -> Standing:

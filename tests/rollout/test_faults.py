@@ -141,6 +141,7 @@ def test_the_device_ends_on_its_committed_version_and_a_rerun_converges(fleet, v
         number = {digest_of(version(1)): 1, digest_of(version(2)): 2}[committed]
         assert number == 1 or not fault.startswith(("controller", "link"))
         # Nobody helps it.
+        eventually(lambda: not rig.processes("fleet session"), 20)
         eventually(lambda: rig.versions() == [number] and len(rig.servers()) == 1, 20)
         assert states(rig.status(version(number))) == ["current"]
         assert rig.rollout(version(2)).passed and rig.versions() == [2]
