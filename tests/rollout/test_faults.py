@@ -17,14 +17,14 @@ STEPS = ("preflight", "send", "lock", "verify", "check", "switch", "confirm", "c
 
 # A controller that sends itself a signal as a step begins.
 CONTROLLER = """
-import contextlib, os, pathlib, sys
+import contextlib, pathlib, signal, sys
 from edgeship import progress, runner
 step, number, file, source = sys.argv[1:]
 
 @contextlib.contextmanager
 def listener(description):
     if description.endswith(f": {step}"):
-        os.kill(os.getpid(), int(number))
+        signal.raise_signal(int(number))  # to this thread, which could else run on into the step
     yield
 
 with progress.listening(listener):

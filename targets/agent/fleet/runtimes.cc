@@ -3,9 +3,18 @@
 namespace edgeship::fleet {
 namespace {
 
-constexpr char kFollowContainer[] = R"sh(name=$1; shift
+// The log is polled for the words that matter: following it from the container's start can miss its first
+// lines.
+constexpr char kFollowContainer[] = R"sh(name=$1; words=$2; shift 2
 docker start "$name" >/dev/null 2>&1 || docker run -d --name "$name" "$@" >/dev/null || exit
-exec docker logs -f --since "$(docker inspect -f '{{.State.StartedAt}}' "$name")" "$name")sh";
+since=$(docker inspect -f '{{.State.FinishedAt}}' "$name")
+case $since in 0001-*) since=0 ;; esac
+until docker logs --since "$since" "$name" 2>&1 | grep -q "$words"; do
+  [ "$(docker inspect -f '{{.State.Running}}' "$name")" = true ] || exec docker logs --since "$since" "$name"
+  sleep 0.2 || sleep 1
+done
+docker logs --since "$since" "$name"
+exec docker logs -f --tail 0 "$name")sh";
 
 // The kernel then kills a check that finds too little memory, and not the server beside it.
 constexpr char kExpendable[] = R"sh({ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null; exec "$@")sh";
@@ -62,8 +71,9 @@ Words ServeCommand(const Home& home, const Release& release) {
     return Script(R"(export "$1"; shift; exec "$@")", Joined({{mark, agent}, serve}));
   }
   const Words options{"--network=host", "--label", OwnerLabel(home), "--env", mark};
-  return Script(kFollowContainer,
-                Joined({{ContainerName(release)}, options, ContainerOf(home, release), serve}));
+  return Script(
+      kFollowContainer,
+      Joined({{ContainerName(release), kStandingByWords}, options, ContainerOf(home, release), serve}));
 }
 
 Words GateCommand(const Home& home, const Release& release) {

@@ -5,6 +5,9 @@
 
 namespace edgeship::fleet {
 
+// What `agent serve --standby` prints once the reference cases have passed.
+constexpr char kStandingByWords[] = "standing by for port";
+
 // It prints what the server prints, and ends when the server ends.
 Words ServeCommand(const Home& home, const Release& release);
 

@@ -15,8 +15,6 @@
 namespace edgeship::fleet {
 namespace {
 
-// What `agent serve --standby` prints once the reference cases have passed.
-constexpr std::string_view kStandingByWords = "standing by for port";
 constexpr double kDrainSeconds = 10;
 constexpr double kPortSeconds = kDrainSeconds + 5;
 constexpr double kFirstRetrySeconds = 0.1, kLongestRetrySeconds = 30;
