@@ -8,7 +8,7 @@ from pathlib import Path
 from . import chart, models, speed
 
 # The sections after the first are modules with a `report`.
-SECTIONS = ("speed", "scaling", "costs", "neon", "serving", "fleet")
+SECTIONS = ("speed", "scaling", "costs", "neon", "serving", "rack", "fleet")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """torch.export, and the decomposition of its program into the operators that have lowerings."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -73,6 +74,9 @@ def export(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedPr
 
 
 def decompose(subject: Subject, program: ExportedProgram) -> ExportedProgram:
+    # With example inputs, torch adds checks of their sizes that 2.9 cannot trace. `axes.py` checks sizes.
+    program = copy.copy(program)
+    program._example_inputs = None
     with _tracing(subject):
         decomposed: ExportedProgram = program.run_decompositions(decomposition_table())
         return decomposed

@@ -9,7 +9,7 @@ from ...graph.sizes import ceil_div, product
 from ..tir.control import loop
 from ..tir.index import Index, unflatten
 from ..tir.memory import Memory, scratch
-from ..tir.value import Value, multiply_add, select
+from ..tir.value import Value, at_least, multiply_add, select
 from . import arithmetic
 from .group import Indices, Kernel, broadcast
 from .product import Sums, tile_rows
@@ -104,8 +104,12 @@ def _exponentiate(kernel: Kernel, scores: Memory, start: Index, query: Indices) 
         scores[start + key] = value
         return value
 
-    def over_row(combine: str, element: Callable[[Index], Value]) -> Value:
-        return reduce_row(kernel.machine, combine, node.dtype, length, lambda key: keep(key, element(key)))
+    def scored(key: Index) -> Value:
+        return keep(key, score(kernel, scores[start + key], [*query, key]))
 
-    peak = finite_peak(over_row("max", lambda key: score(kernel, scores[start + key], [*query, key])))
-    return share_of(over_row("add", lambda key: arithmetic.apply("exp", scores[start + key] - peak)))
+    def weight(key: Index) -> Value:
+        return keep(key, arithmetic.apply("exp", scores[start + key] - peak))
+
+    # The quicker maximum passes over a NaN, which reaches the sum all the same.
+    peak = finite_peak(reduce_row(kernel.machine, "max", node.dtype, length, scored, at_least))
+    return share_of(reduce_row(kernel.machine, "add", node.dtype, length, weight))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
-from ...graph.sizes import Size, is_static, product
+from ...graph.sizes import Size, ceil_div, is_static, product
 from ..machine import Machine
 from ..storage import long_axes, order_of
 from ..tir.control import loops, when
@@ -15,7 +15,7 @@ from ..tir.memory import Variable
 from ..tir.value import Value, fold_lanes
 from . import arithmetic
 from .group import Indices, Kernel
-from .sweeps import each_along_row, each_element, fitting_lanes
+from .sweeps import each_along_row, each_element, fitting_lanes, runs_of
 
 # Independent sums that hide the latency of an addition.
 _VECTORS = 4
@@ -30,24 +30,26 @@ def accumulator_dtype(machine: Machine, combine: str, dtype: str, terms: Size) -
 
 
 def reduce_row(
-    machine: Machine, combine: str, dtype: str, length: Size, element: Callable[[Index], Value]
-) -> Value:
+    machine: Machine, combine: str, dtype: str, length: Size, element: Callable[[Index], Value],
+    operation: Callable[[Value, Value], Value] | None = None,
+) -> Value:  # fmt: skip
     """Combine the elements along an axis that lies side by side in memory. Each is asked for once."""
-    lanes = fitting_lanes(machine, length, machine.lanes(dtype))
-    wider = lanes if machine.gpu else lanes * _VECTORS
-    if isinstance(length, int) and length % wider == 0:
-        lanes = wider
-    wide = accumulator_dtype(machine, combine, dtype, length // lanes if isinstance(length, int) else length)
-    operation = partial(arithmetic.apply, combine)
-    totals = {count: Variable(arithmetic.identity(combine, wide), count) for count in (lanes, 1)}
+    lanes = 1 if machine.gpu else fitting_lanes(machine, length, machine.lanes(dtype) * _VECTORS)
+    wide = accumulator_dtype(machine, combine, dtype, ceil_div(length, lanes))
+    operation, start = operation or partial(arithmetic.apply, combine), arithmetic.identity(combine, wide)
+    widths = [width for _, _, width in runs_of(length, lanes, min(lanes, machine.lanes("float32")))]
+    totals = {width: Variable(start, width) for width in widths}
 
     def visit(index: Index) -> None:
         total = totals[index.lanes]
         total.set(operation(total.get(), element(index).to(wide)))
 
     each_along_row(machine, length, lanes, visit)
-    total = (fold_warp if machine.gpu else fold_lanes)(totals[lanes].get(), operation)
-    return (total if lanes == 1 else operation(total, totals[1].get())).to(dtype)
+    total = start
+    for index, width in enumerate(widths):
+        part = totals[width].get()
+        total = operation(fold_lanes(total, operation, width), part) if index else part
+    return (fold_warp(total, operation) if machine.gpu else fold_lanes(total, operation)).to(dtype)
 
 
 def reduce(kernel: Kernel) -> None:

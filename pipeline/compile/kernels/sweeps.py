@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ...graph.sizes import Shape, Size, ceil_div, floor_div, product
+from ...graph.sizes import Shape, Size, ceil_div, floor_div, normal, product
 from ..machine import Machine
 from ..tir.control import loop, when
 from ..tir.gpu import WARP, lane_index, one_thread_each, one_warp_each
@@ -42,23 +42,33 @@ def each_vector(
         visit(block_start(block, lanes, length).widened(lanes))
 
 
+def runs_of(length: Size, lanes: int, narrow: int = 1) -> list[tuple[Size, Size, int]]:
+    """An axis as runs of whole vectors, the widest first: each run's start, its count and its lanes.
+
+    A dynamic axis needs code for every width, so it takes only `lanes`, `narrow` and 1.
+    """
+    halvings = [lanes >> shift for shift in range(lanes.bit_length())]
+    runs, start = [], 0
+    for width in halvings if isinstance(length, int) else sorted({lanes, narrow, 1}, reverse=True):
+        count = normal(floor_div(length, width) - floor_div(start, width))
+        if count != 0:
+            runs.append((start, count, width))
+        start = normal(start + count * width)
+    return runs
+
+
 def each_vector_once(
-    length: Size, lanes: int, visit: Callable[[Index], None], *, parallel: bool = False
+    length: Size, lanes: int, visit: Callable[[Index], None], *, narrow: int = 1, parallel: bool = False
 ) -> None:
-    """Visit whole vectors, and then what is left element by element."""
-    whole = floor_div(length, lanes)
-    if whole != 0:
-        with loop(whole, parallel=parallel) as block:
-            visit((block * lanes).widened(lanes))
-    if length != whole * lanes:
-        with loop(length - whole * lanes) as index:
-            visit(index + whole * lanes)
+    for start, count, width in runs_of(length, lanes, narrow):
+        with loop(count, parallel=parallel and width == lanes) as block:
+            visit((block * width + start).widened(width))
 
 
 def each_along_row(machine: Machine, length: Size, lanes: int, visit: Callable[[Index], None]) -> None:
     """Visit each index once: in vectors or, on a GPU, shared out among the threads of the row's warp."""
     if not machine.gpu:
-        each_vector_once(length, lanes, visit)
+        each_vector_once(length, lanes, visit, narrow=min(lanes, machine.lanes("float32")))
         return
     lane, whole = lane_index(), floor_div(length, WARP)
     if whole != 0:

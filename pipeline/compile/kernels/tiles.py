@@ -43,6 +43,7 @@ def choose_tile(
     """Of the tiles that fit the registers, the one that a simple model of a core finishes soonest with."""
     row_count, column_count = machine.typical(rows), machine.typical(columns)
     lanes = min(machine.lanes(dtype), fitting_lanes(machine, 2 * column_count - 1, machine.lanes(dtype)))
+    scattered_rows |= not isinstance(rows, int) and machine.least(rows) < _MOST_ROWS  # each is clamped
     most_rows = min(
         _SCATTERED_ROWS[machine.architecture] if scattered_rows else _MOST_ROWS, max(row_count, 1)
     )

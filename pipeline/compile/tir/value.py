@@ -186,9 +186,9 @@ def call_math(name: str, *operands: Value) -> Value:
     return call_c(f"{name}f" if operands[0].dtype == "float32" else name, *operands)
 
 
-def fold_lanes(value: Value, operation: Callable[[Value, Value], Value]) -> Value:
-    """Combine the lanes of a vector whose width is a power of two."""
-    while value.lanes > 1:
+def fold_lanes(value: Value, operation: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Combine the halves of a vector, whose width is a power of two, until so many lanes are left."""
+    while value.lanes > lanes:
         half = value.lanes // 2
         value = operation(value.part(0, half), value.part(half, half))
     return value
