@@ -13,8 +13,8 @@ from .translation import lowering_of
 
 # PyTorch has decompositions for these too, but leaves them out of its default table.
 BEYOND_CORE = (
-    "_addmm_activation", "dist", "elu", "grid_sampler_2d", "linalg_vector_norm", "narrow_copy", "permute_copy",
-    "tril_indices", "triu_indices", "unbind_copy", "view_copy",
+    "_addmm_activation", "dist", "elu", "grid_sampler_2d", "linalg_vector_norm", "narrow_copy",
+    "permute_copy", "tril_indices", "triu_indices", "unbind_copy", "view_copy",
 )  # fmt: skip
 
 
