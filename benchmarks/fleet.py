@@ -5,9 +5,6 @@ All the devices share this machine's cores and one sshd, so the times are mostly
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -23,21 +20,9 @@ from edgeship.cli.starter import write_project
 from tests.rollout.rig import Rig
 from tests.sshd import running_sshd
 
+from .commands import run_edgeship
+
 _MODEL = "classifier"
-
-
-def _edgeship(folder: Path, *words: str | Path) -> tuple[float, float]:
-    """Seconds, and the peak megabytes of its largest process."""
-    start = time.monotonic()
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "edgeship", *words], cwd=folder, stdout=log, stderr=log
-        )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        raise RuntimeError(f"edgeship {words[0]} failed:\n{(folder / 'log').read_text()[-3000:]}")
-    return time.monotonic() - start, usage.ru_maxrss / 1024
 
 
 def _build(folder: Path, seed: int) -> Path:
@@ -49,7 +34,7 @@ def _build(folder: Path, seed: int) -> Path:
     del config["models"][_MODEL]["max_latency_ms"]  # a hundred devices on these cores would miss any
     config["targets"] = {"board": {"profile": "host", "threads": 1}}
     (folder / "deploy.yaml").write_text(yaml.safe_dump(config))
-    _edgeship(folder, "package")
+    run_edgeship(folder, "package")
     return folder / "build"
 
 
@@ -82,15 +67,15 @@ def _calling(port: int) -> Iterator[list[float]]:
 def _row(rig: Rig, old: Path, new: Path) -> str:
     rig.config["targets"]["board"]["validate"] = True
     rig.request()
-    first, _ = _edgeship(rig.folder, "rollout", "--from", old)
+    first, _ = run_edgeship(rig.folder, "rollout", "--from", old)
     rig.config["targets"]["board"]["validate"] = False
     rig.request()
-    update, memory = _edgeship(rig.folder, "rollout", "--from", new)
-    again, _ = _edgeship(rig.folder, "rollout", "--from", new)
-    status, _ = _edgeship(rig.folder, "status", "--from", new)
-    rollback, _ = _edgeship(rig.folder, "rollback")
+    update, memory = run_edgeship(rig.folder, "rollout", "--from", new)
+    again, _ = run_edgeship(rig.folder, "rollout", "--from", new)
+    status, _ = run_edgeship(rig.folder, "status", "--from", new)
+    rollback, _ = run_edgeship(rig.folder, "rollback")
     with _calling(rig.port(0, _MODEL)) as times:
-        _edgeship(rig.folder, "rollout", "--from", new, "--device", rig.names[0])
+        run_edgeship(rig.folder, "rollout", "--from", new, "--device", rig.names[0])
     gap = max(later - earlier for earlier, later in pairwise(times))
     seconds = " | ".join(f"{each:.1f}" for each in (first, update, again, status, rollback))
     return f"| {len(rig.names)} | {seconds} | {memory:.0f} | {gap * 1000:.0f} |"
@@ -99,7 +84,7 @@ def _row(rig: Rig, old: Path, new: Path) -> str:
 def report(counts: tuple[int, ...] = (10, 100)) -> str:
     lines = [
         "| Devices | Validate and first rollout, s | Update, s | No change, s | Status, s | Rollback, s "
-        "| edgeship's memory in the update, MB | A client's longest wait, ms |",
+        "| Summed PSS in the update, MB | A client's longest wait, ms |",
         "| ---: " * 8 + "|",
     ]
     with (

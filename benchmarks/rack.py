@@ -2,19 +2,16 @@
 
 import argparse
 import json
-import re
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 from edgeship.cli.starter import write_project
 
 from tests.sshd import running_sshd
 
-_EDGESHIP = (sys.executable, "-m", "edgeship")
+from .commands import run_edgeship
+
 _DEVICES = """
 device_defaults: {{target: here, identity_file: sshd/id, known_hosts: sshd/known_hosts}}
 devices:
@@ -22,33 +19,14 @@ devices:
 """
 
 
-def _summed_pss(process: int) -> int:
-    """Of a process and its descendants, in bytes. The agents descend from sshd, and are not counted."""
-    total = 0
-    with suppress(OSError):
-        folder = Path(f"/proc/{process}")
-        found = re.search(r"^Pss:\s*(\d+)", (folder / "smaps_rollup").read_text(), re.MULTILINE)
-        total = 1024 * int(found[1]) if found else 0
-        for children in folder.glob("task/*/children"):
-            total += sum(_summed_pss(int(child)) for child in children.read_text().split())
-    return total
-
-
-def _validate(project: Path, count: int) -> tuple[float, int]:
-    command = [*_EDGESHIP, "validate", "rack.yaml", "--from", "build", "--out", "checked"]
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, cwd=project, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-        while run.poll() is None:
-            peak = max(peak, _summed_pss(run.pid))
-            with suppress(subprocess.TimeoutExpired):
-                run.wait(0.25)
-    seconds = time.perf_counter() - start
+def _validate(project: Path, count: int) -> tuple[float, float]:
+    costs = run_edgeship(project, "validate", "rack.yaml", "--from", "build", "--out", "checked")
     written = json.loads((project / "checked/report.json").read_bytes())
     if sum(each["passed"] for each in written["validations"]) != count:
         sys.exit(
             f"not every device passed: {written['error'] or {v['error'] for v in written['validations']}}"
         )
-    return seconds, peak
+    return costs
 
 
 def report(counts: tuple[int, ...] = (10, 100)) -> str:
@@ -56,15 +34,13 @@ def report(counts: tuple[int, ...] = (10, 100)) -> str:
     with tempfile.TemporaryDirectory() as scratch, running_sshd(Path(scratch, "sshd")) as sshd:
         project = Path(scratch)
         write_project(project)
-        subprocess.run([*_EDGESHIP, "package"], cwd=project, check=True, capture_output=True)
+        run_edgeship(project, "package")
         for count in counts:
             devices = _DEVICES.format(count=count, port=sshd.port)
             (project / "rack.yaml").write_text((project / "deploy.yaml").read_text() + devices)
             for files in ("sent", "there already"):
                 seconds, peak = _validate(project, count)
-                lines.append(
-                    f"| {count} | {files} | {seconds:.1f} | {seconds / count:.2f} | {peak / 1e6:.0f} |"
-                )
+                lines.append(f"| {count} | {files} | {seconds:.1f} | {seconds / count:.2f} | {peak:.0f} |")
     return "\n".join(lines)
 
 
