@@ -106,3 +106,12 @@ def test_a_profile_counts_each_kernels_operations(tmp_path):
     assert product.gflops * product.ms * 1e6 == pytest.approx(2 * 2 * 20 * 30)
     assert sum(kernel.share for kernel in profile.kernels) == pytest.approx(1)
     assert profile.peak_gflops > 0
+
+
+def test_an_enlarged_output_is_not_transposed_at_its_full_size():
+    x = ops.input("x", [1, 16, 8, 32], "float32")
+    small = conv_with_batch_norm(x, "a", 16, 1)
+    rows = ops.input("rows", [64], "int64")
+    by_row = ops.gather(ops.permute(small, [2, 0, 1, 3]), [rows])
+    program = program_of([x, rows], ops.permute(by_row, [1, 2, 0, 3]))
+    assert program.steps[-1].slow_paths == ()
