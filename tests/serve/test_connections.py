@@ -180,7 +180,7 @@ def test_it_is_live_but_not_ready_until_the_cases_pass(tmp_path):
     with serving(probes.spin(tmp_path, probes.FOREVER), ready=False) as server:
         server.wait_for_port()
         assert server.ask("GET", "/v2/health/live")[0] == 200
-        assert not server.is_ready() and server.ask("GET", "/v2/models/spin/ready")[0] == 503
+        assert [server.ask("GET", f"/v2/{path}/ready")[0] for path in ("health", "models/spin")] == [400, 400]
         assert server.infer(FOREVER)[0] == 503
         server.process.terminate()
         assert server.wait() == 0

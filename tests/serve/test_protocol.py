@@ -226,6 +226,16 @@ def test_a_wrong_path_or_method(server, method, path, status):
     assert got == status and json.loads(body)["error"]
 
 
+def test_an_error_quotes_a_path_readably(server):
+    body = server.ask("GET", "/a%5C/b")[1]
+    assert b"/v2/models/affine" in body and "/a\\/b" in json.loads(body)["error"]
+
+
+def test_a_whole_url_is_taken_for_its_path(server):
+    assert server.ask("GET", f"http://{server.address}/v2/health/live")[0] == 200
+    assert server.ask("GET", "http://")[0] == 404
+
+
 def test_what_tritonclient_can_send_but_we_do_not_take_is_named(server):
     with (
         triton.InferenceServerClient(server.address) as client,

@@ -86,7 +86,9 @@ std::optional<Response> Endpoints::Answer(const Request& request, Endpoint endpo
     return response;
   }
   if (!ready && (endpoint.kind == Endpoint::kReady || endpoint.kind == Endpoint::kInfer)) {
-    return ErrorResponse(503, "the model is still being loaded and checked");
+    // The protocol's health checks say no with a 4xx.
+    const int status = endpoint.kind == Endpoint::kReady ? 400 : 503;
+    return ErrorResponse(status, "the model is still being loaded and checked");
   }
   switch (endpoint.kind) {
     case Endpoint::kLive:

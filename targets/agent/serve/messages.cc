@@ -14,7 +14,12 @@ Response ErrorResponse(int status, std::string message) {
   if (!syntax::IsUtf8(message))
     std::ranges::replace_if(
         message, [](char byte) { return byte & 0x80; }, '?');
-  Response response{status, ffi::json::Stringify(ffi::json::Object{{"error", message}})};
+  Response response{status};
+  for (char letter : std::string(ffi::json::Stringify(ffi::json::Object{{"error", message}}))) {
+    // The writer escapes every slash, which makes a path hard to read in a terminal.
+    if (letter == '/' && response.body.ends_with('\\')) response.body.pop_back();
+    response.body += letter;
+  }
   if (status == 401) response.headers = "WWW-Authenticate: Bearer\r\n";
   if (status == 503) response.headers = "Retry-After: 1\r\n";
   return response;
@@ -103,6 +108,8 @@ void RequestReader::ParseHead() {
   }
   const std::string_view target = syntax::View(head.target);
   std::string path(target.substr(0, target.find('?')));
+  // A client that takes this server for a proxy sends the whole URL.
+  if (path.starts_with("http://")) path.erase(0, path.find('/', sizeof "http://"));
   request_.path = syntax::View(syntax::edgeship_http_percent_decode(path.data(), path.size()));
   request_.method = syntax::View(head.method);
   request_.authorization = syntax::View(head.authorization);
