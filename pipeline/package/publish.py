@@ -13,6 +13,7 @@ import requests
 from .. import progress
 from ..errors import ToolError
 from .registry import Repository
+from .trust import is_untrusted
 
 _PIECE = 1 << 20
 
@@ -93,11 +94,13 @@ def _told(repository: Repository) -> Iterator[None]:
         while cause.__context__ is not None:
             cause = cause.__context__
         hint = "Check the address and the network, and run it again: layers that arrived are not sent twice."
-        if isinstance(error, requests.exceptions.SSLError):
+        if is_untrusted(error):
             hint = (
-                "For a private authority, set REQUESTS_CA_BUNDLE. "
-                "For a registry with no TLS, set `package.insecure: true`."
+                "For a private authority, name its certificate in REQUESTS_CA_BUNDLE, "
+                f"or copy it to /etc/docker/certs.d/{repository.host}/ca.crt."
             )
+        elif isinstance(error, requests.exceptions.SSLError):
+            hint = "For a registry with no TLS, set `package.insecure: true`."
         raise ToolError(
             f"the connection to the registry {repository.host} failed: {cause}\n  {hint}"
         ) from None

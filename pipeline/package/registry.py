@@ -15,6 +15,7 @@ from oras.provider import Registry
 
 from ..errors import ToolError
 from .references import qualified
+from .trust import DockersTrust, is_untrusted
 
 _TIMEOUT_S = (15, 300)  # to connect; and between bytes, as a registry is silent while it verifies a layer
 
@@ -40,6 +41,7 @@ class Repository(Registry):  # type: ignore[misc]
         self.host, _, name = qualified(reference).partition("/")
         super().__init__("registry-1.docker.io" if self.host == "docker.io" else self.host)
         self.session = _Session()
+        self.session.mount("https://", DockersTrust(self.host))
         self.container = self.get_container(name)
         self.container.registry = self.hostname
         self.container.namespace, _, self.container.repository = name.partition(":")[0].rpartition("/")
@@ -52,9 +54,11 @@ class Repository(Registry):  # type: ignore[misc]
         try:
             self.session.get(f"https://{self.hostname}/v2/")
         except requests.RequestException as error:
-            if not self._may_be_plain or "CERTIFICATE_VERIFY_FAILED" in str(error):
+            if not self._may_be_plain or is_untrusted(error):
                 raise
             self.prefix = "http"
+        except OSError as error:  # how requests tells of a missing bundle
+            raise ToolError(f"{error}\n  Mend or unset REQUESTS_CA_BUNDLE and CURL_CA_BUNDLE.") from None
 
     def upload(self, descriptor: dict[str, Any], content: Iterable[bytes], holder: str | None) -> bool:
         """Returns whether it had to be sent. `holder` is another repository here that has the blob."""

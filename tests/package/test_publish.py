@@ -106,6 +106,45 @@ def test_dockers_login_is_used(tmp_path, images, docker_config, monkeypatch, log
         assert inspect(reference)["Digest"] == images["old"][1]
 
 
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    """A registry that starts after this speaks TLS, and no authority that we know vouches for it."""
+    key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=tests"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    monkeypatch.setenv("REGISTRY_HTTP_TLS_KEY", str(key))
+    monkeypatch.setenv("REGISTRY_HTTP_TLS_CERTIFICATE", str(certificate))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return certificate
+
+
+@pytest.mark.parametrize("place", ["certs.d", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+def test_a_private_authority_is_trusted_only_once_it_is_named(
+    certificate, registry, images, tmp_path, monkeypatch, place
+):
+    reference = f"{registry}/a:v1"
+    with pytest.raises(ToolError, match="For a private authority") as refusal:
+        list(push_images({reference: images["old"][0]}, insecure=True))
+    assert "package.insecure" not in str(refusal.value)
+    if place == "certs.d":
+        (folder := tmp_path / ".docker/certs.d" / registry).mkdir(parents=True)
+        shutil.copy(certificate, folder)
+    else:
+        monkeypatch.setenv(place, str(certificate))
+    assert inspect(push(reference, images["old"]).reference)["Digest"] == images["old"][1]
+
+
+def test_a_certificate_that_cannot_be_read_is_named(certificate, registry, images, tmp_path, monkeypatch):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "gone.pem"))
+    with pytest.raises(ToolError, match=r"gone.pem\n.*REQUESTS_CA_BUNDLE"):
+        push(f"{registry}/a:v1", images["old"])
+    (folder := tmp_path / ".docker/certs.d" / registry).mkdir(parents=True)
+    (folder / "ca.crt").write_text("nonsense")
+    with pytest.raises(ToolError, match=r"ca\.crt cannot be read"):
+        push(f"{registry}/a:v1", images["old"])
+
+
 def test_a_cut_connection_moves_no_tag_and_a_rerun_goes_on(registry, images):
     push(f"{registry}/a:v1", images["old"])
     with cut_link(registry, after_bytes=1_000_000) as link, pytest.raises(ToolError, match="connection"):
