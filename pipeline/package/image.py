@@ -80,7 +80,7 @@ def _config(manifest: Manifest, layers: Mapping[str, dict[str, Any]]) -> dict[st
             "Env": _environment(manifest.profile),
             "WorkingDir": f"/{FOLDER}",
             "Entrypoint": [f"/{FOLDER}/{AGENT}"],
-            "Cmd": ["serve", "--host", "0.0.0.0", "--port", str(PORT)],
+            "Cmd": ["serve"],
             "ExposedPorts": {f"{PORT}/tcp": {}},
             "Labels": {
                 "org.opencontainers.image.title": f"{manifest.model} for {manifest.target}",
@@ -102,7 +102,7 @@ def _environment(profile: Profile) -> list[str]:
     search = [f"LD_LIBRARY_PATH={':'.join(library_folders(profile))}"] if profile.link == "dynamic" else []
     # With these, NVIDIA's container runtime mounts the driver and the GPUs.
     gpu = ["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=compute"] if profile.accelerator else []
-    # Also where a user's own `serve …` replaces the default command.
+    # Not a flag of the command: `-e` could not override that, and a user's own `serve …` would lose it.
     return ["EDGESHIP_HOST=0.0.0.0", *search, *gpu]
 
 

@@ -11,6 +11,16 @@ import pytest
 @pytest.fixture(scope="session")
 def docker():
     """Runs the docker client against a private engine, which leaves the machine's network alone."""
+    yield from _engine(bridged=False)
+
+
+@pytest.fixture
+def bridged_docker():
+    """An engine with a bridge, in a network namespace of its own, which `inside` enters."""
+    yield from _engine(bridged=True)
+
+
+def _engine(bridged):
     dockerd = shutil.which("dockerd", path=f"{os.environ['PATH']}:/usr/sbin")
     if not (dockerd and shutil.which("docker")):
         pytest.skip("docker.io is not installed")
@@ -24,10 +34,12 @@ def docker():
 
     client.host = host
     (root / "daemon.json").write_text("{}")
-    options = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false", "-H", host]
+    options = ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "-H", host]
     options += [f"--config-file={root}/daemon.json", f"--data-root={root}/data", f"--exec-root={root}/exec"]
+    command = ["unshare", "--net", dockerd] if bridged else [dockerd, "--bridge=none"]
     with (root / "log").open("w") as log:
-        engine = subprocess.Popen([dockerd, *options, "-p", root / "pid"], stdout=log, stderr=log)
+        engine = subprocess.Popen([*command, *options, "-p", root / "pid"], stdout=log, stderr=log)
+    client.inside = ["nsenter", "--net", f"--target={engine.pid}"]
     try:
         deadline = time.monotonic() + 60
         while client("info").returncode != 0:

@@ -55,14 +55,7 @@ def test_skopeo_reads_and_copies_the_image(image, tmp_path):
     assert [output["name"] for output in outputs] == ["logits", "embedding"]
     config = inspect(path, "--config")["config"]
     assert config["User"] == "65532:65532"
-    assert config["Entrypoint"] + config["Cmd"] == [
-        "/model/agent",
-        "serve",
-        "--host",
-        "0.0.0.0",
-        "--port",
-        "8000",
-    ]
+    assert config["Entrypoint"] + config["Cmd"] == ["/model/agent", "serve"]
     for transport in ("oci-archive", "docker-archive"):
         skopeo("--insecure-policy", "copy", f"{transport}:{path}", f"dir:{tmp_path / transport}")
 

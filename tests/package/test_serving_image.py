@@ -1,6 +1,8 @@
 """The image serves: in an engine, on a user's own base, and unpacked."""
 
+import json
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +58,29 @@ def test_the_container_serves_and_stops_cleanly(docker, image, tmp_path, own_bas
         assert docker("wait", container).stdout.strip() == "0"
     finally:
         docker("rm", "--force", container)
+
+
+@pytest.mark.parametrize("host", [None, "127.0.0.1"])
+def test_the_default_command_answers_on_a_published_port_unless_kept_to_loopback(bridged_docker, image, host):
+    docker = bridged_docker
+    subprocess.run([*docker.inside, "busybox", "ip", "link", "set", "lo", "up"], check=True)
+    assert docker("load", "-i", image).returncode == 0
+    variable = ["--env", f"EDGESHIP_HOST={host}"] if host else []
+    started = docker("run", "--detach", "--pull=never", "-p", "8001:8000", *variable, "affine:serving")
+    if started.returncode == 125:
+        pytest.skip(f"the engine cannot start a container here: {started.stderr}")
+    wait_until(lambda: "ready: " in docker("logs", started.stdout.strip()).stderr)
+    x = probes.rows(3)
+    curl = [
+        "curl",
+        "--noproxy",
+        "*",
+        "127.0.0.1:8001/v2/models/affine/infer",
+        "-d",
+        json.dumps(json_call("x", x)),
+    ]
+    answer = subprocess.run([*docker.inside, *curl], capture_output=True)
+    if host:
+        assert answer.returncode != 0
+    else:
+        np.testing.assert_allclose(array_of(json.loads(answer.stdout)), x @ probes.W.T + probes.B, atol=1e-5)
