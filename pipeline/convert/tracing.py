@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,31 +19,39 @@ from ..graph import Graph, Node, ops, sizes
 from ..graph.ir import in_order
 from ..signature import TensorSpec
 from ..tensors import Array
+from . import encoders
 from .decompositions import decomposition_table
 from .dtypes import dtype_name, is_plain, to_array, to_tensor
+from .fixed_values import Recording, Replaying
 from .naming import leaves
 from .outputs import as_tensor
-from .references import STATE_HINT
+from .references import STATE_HINT, run_eagerly
 from .refusals import DATA_HINT, refuse
 from .subject import Sample, Subject
+from .substitutes import substituting
 from .symbols import Symbols
 from .torchscript import as_traceable
-from .translation import Translator
+from .translation import Translator, varies
 from .user_code import describe_failure
 
 
 class _Flat(torch.nn.Module):
     """The model as a function from tensors to tensors, so that torch.export never sees its containers."""
 
-    def __init__(self, subject: Subject, model: torch.nn.Module, kept: Sequence[int]) -> None:
+    def __init__(
+        self, subject: Subject, model: torch.nn.Module, kept: Sequence[int], recording: Recording | None
+    ) -> None:
         super().__init__()
         self.model = model
         self.names = tuple(spec.name for spec in subject.inputs)
         self.call = subject.binding.call
         self.kept = tuple(kept)
+        self.substituting = partial(substituting, subject)
+        self.replaying = partial(Replaying, recording) if recording else contextlib.nullcontext
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        returned = leaves(self.call(self.model, dict(zip(self.names, tensors, strict=True))))
+        with encoders.as_in_eager(), self.substituting(tensors), self.replaying():
+            returned = leaves(self.call(self.model, dict(zip(self.names, tensors, strict=True))))
         return tuple(as_tensor(returned[index][1]) for index in self.kept)
 
 
@@ -64,11 +73,28 @@ def trace(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedPro
 
 def export(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedProgram:
     """`kept` are the places of the wanted outputs among all that the model returns."""
+    try:
+        return _export(subject, example, kept, None)
+    except UnsupportedModelError as error:
+        if not _needs_values(error.__cause__):
+            raise
+    with Recording() as recording:
+        run_eagerly(subject, example)
+    return _export(subject, example, kept, recording)
+
+
+def _needs_values(error: BaseException | None) -> bool:
+    return "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__
+
+
+def _export(
+    subject: Subject, example: Sample, kept: Sequence[int], recording: Recording | None
+) -> ExportedProgram:
     tensors = {spec.name: to_tensor(example.tensors[spec.name]) for spec in subject.inputs}
     # The exporter's own check of named ranges refuses many that hold; `axes.py` checks them instead.
     dynamic = tuple([Dim.AUTO if isinstance(size, str) else None for size in s.shape] for s in subject.inputs)
     with _tracing(subject):
-        flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept)
+        flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept, recording)
         shapes = (dynamic,) if subject.axes else None
         return torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
 
@@ -91,7 +117,7 @@ def _tracing(subject: Subject) -> Iterator[None]:
         raise
     except Exception as error:
         hint = "Change that code so that `torch.export.export` accepts the model."
-        if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
+        if _needs_values(error):
             hint = f"A branch or a shape there depends on the data. {DATA_HINT}"
         raise UnsupportedModelError(
             f"{subject.where()}: torch.export cannot trace the model\n  {describe_failure(error)}\n  {hint}"
@@ -127,6 +153,12 @@ def lower(
     results = translator.run(program.graph_module, arguments)
     if translator.refusals:
         raise refuse(subject.where(), translator.refusals)
+    if places := dict.fromkeys(place for place, node in translator.assumed if varies(node)):
+        raise UnsupportedModelError(
+            f"{subject.where()}: Python code reads the values of a tensor\n"
+            + "".join(f"  at {place}\n" for place in list(places)[:3])
+            + f"  A branch or a shape there depends on the data. {DATA_HINT}"
+        )
 
     specs = program.graph_signature.output_specs
     returned = [
@@ -135,7 +167,8 @@ def lower(
     graph = Graph(tuple(inputs), dict(zip(outputs, returned, strict=True)), guards=tuple(translator.guards))
     used = set(in_order(graph.results()))
     changed = [spec.target for spec in specs if spec.kind != OutputKind.USER_INPUT_MUTATION]
-    if state := [f"`{_weight_name(target)}`" for target in changed if target and weights.get(target) in used]:
+    read = used | set(in_order(node for _, node in translator.assumed))
+    if state := [f"`{_weight_name(target)}`" for target in changed if target and weights.get(target) in read]:
         raise UnsupportedModelError(
             f"{subject.where()}: the model keeps state between calls, in {', '.join(state)}\n  {STATE_HINT}"
         )

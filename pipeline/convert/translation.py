@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from ..graph import Guard, Node, Origin, ops, originating_from, sizes
 from ..graph.ir import in_order
 from .dtypes import dtype_name, is_plain
+from .fixed_values import ASSUMED
 from .lowering import LOWERINGS, Call, NotLowerableError
 from .lowering.algebra import as_node, both, opmath
 from .refusals import NO_LOWERING, RANDOM, Refusal, module_path
@@ -30,6 +31,11 @@ def lowering_of(target: Any) -> Any:
     return LOWERINGS.get(str(target)) or LOWERINGS.get(str(getattr(target, "overloadpacket", "")))
 
 
+def varies(node: Node) -> bool:
+    """Whether the inputs' values or sizes reach the node."""
+    return any(each.op in ("input", "size") or not sizes.is_static(each.shape) for each in in_order([node]))
+
+
 class Translator:
     def __init__(self, symbols: Symbols, example_axes: Mapping[str, int]) -> None:
         self.symbols = symbols
@@ -37,6 +43,7 @@ class Translator:
         self.values: dict[torch.fx.Node, Any] = {}
         self.refusals: list[Refusal] = []
         self.guards: list[Guard] = []
+        self.assumed: list[tuple[str, Node]] = []  # where Python code read a tensor, and its assertion
 
     def run(self, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         """The results of a graph for these values of its placeholders."""
@@ -168,11 +175,11 @@ class Translator:
         )
 
     def _add_guard(self, node: torch.fx.Node, fault: Node, problem: str) -> None:
-        sources = in_order([fault])
-        inputs = [f"`{source.attrs['name']}`" for source in sources if source.op == "input"]
-        is_dynamic = any(source.op == "size" or not sizes.is_static(source.shape) for source in sources)
-        if not inputs and not is_dynamic:
+        if problem.startswith(ASSUMED):
+            self.assumed.append((problem.removeprefix(ASSUMED), fault))
+        if not varies(fault):
             return  # it is the same in every call, and PyTorch has run the model without fault
+        inputs = [f"`{source.attrs['name']}`" for source in in_order([fault]) if source.op == "input"]
         culprit = f"input {' or '.join(inputs)}" if inputs else "the inputs' sizes"
         place = f"`{module_path(node)}` ({node.name})" if module_path(node) else node.name
         self.guards.append(Guard(fault, f"{culprit}: {problem}, in {place}"))
