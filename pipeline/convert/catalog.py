@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable
 
 from .decompositions import BEYOND_CORE
-from .lowering import FAMILIES, LOWERINGS
+from .lowering import FAMILIES, LOWERINGS, complexes
 from .rewrites import FAMILIES as REWRITE_FAMILIES
 from .rewrites import REWRITES
 
@@ -22,7 +22,7 @@ losses. In-place forms convert too. Anything else is refused by name before comp
 | --- | --- |
 | Shapes that depend on the data | `nonzero`, `unique`, `x[mask]`, NMS |
 | Random numbers | `rand`, `multinomial`, dropout in training mode |
-| Complex, sparse and quantised tensors | `fft`, `stft`, `view_as_complex` |
+| Sparse and quantised tensors; complex inputs and outputs | `to_sparse`, `quantize_per_tensor` |
 | Linear-algebra solvers | `linalg.solve`, `svd`, `inverse`, `matrix_exp` |
 | Histograms and rarer special functions | `histc`, `igamma`, `bessel_j0`, the orthogonal polynomials |
 | Loops that depend on the data | `while_loop`; but `torch.cond` converts, and runs both branches |
@@ -44,6 +44,7 @@ def operators_page() -> str:
         for family in families:
             own = [str(op) for op, function in table.items() if function.__module__ == family.__name__]
             parts += [f"## {family.__name__.rpartition('.')[2].title()}\n", _section(family.__doc__, own)]
+    parts += ["## Complex\n", _section(complexes.__doc__, complexes.COMPLEX_LOWERINGS)]
     parts += ["## Others\n", _section("PyTorch's decompositions beyond its default table.", BEYOND_CORE)]
     return "\n".join(parts)
 

@@ -9,6 +9,7 @@ from ..signature import DType
 from ..tensors import Array
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): name for name in get_args(DType)}
+COMPLEX = (torch.complex64, torch.complex128)
 
 
 def dtype_name(dtype: torch.dtype) -> DType:
@@ -18,6 +19,11 @@ def dtype_name(dtype: torch.dtype) -> DType:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor of real numbers or booleans."""
     return tensor.dtype in DTYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor gets a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.dtype in COMPLEX else tensor
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -15,7 +15,7 @@ import torch
 
 from .. import ops
 from ..store import file_digest, key_of, source_digest
-from .dtypes import is_plain, to_array
+from .dtypes import as_real, is_plain, to_array
 from .subject import Subject
 from .user_code import UserCode, is_installed
 
@@ -134,9 +134,9 @@ class _Walk:
 
     def _add_tensor(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            if torch.nn.parameter.is_lazy(value) or not is_plain(value) or value.is_meta:
+            if torch.nn.parameter.is_lazy(value) or not is_plain(as_real(value)) or value.is_meta:
                 return self._add(value)
-            value = to_array(value)
+            value = to_array(as_real(value))
         self._add(value.dtype.name, value.shape)
         self.hash.update(repr(value).encode() if value.dtype.hasobject else value.tobytes())
 

@@ -21,7 +21,7 @@ from ..signature import TensorSpec
 from ..tensors import Array
 from . import encoders
 from .decompositions import decomposition_table
-from .dtypes import dtype_name, is_plain, to_array, to_tensor
+from .dtypes import as_real, dtype_name, is_plain, to_array, to_tensor
 from .fixed_values import Recording, Replaying
 from .naming import leaves
 from .outputs import as_tensor
@@ -193,7 +193,7 @@ def _stored_tensors(subject: Subject, program: ExportedProgram) -> dict[str, tor
         if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN) or not node.users:
             continue
         value = held.get(spec.target)
-        if not isinstance(value, torch.Tensor) or not is_plain(value) or value.is_meta:
+        if not isinstance(value, torch.Tensor) or not is_plain(as_real(value)) or value.is_meta:
             kind = (
                 f"{value.dtype} tensor on {value.device}"
                 if isinstance(value, torch.Tensor)
@@ -201,9 +201,9 @@ def _stored_tensors(subject: Subject, program: ExportedProgram) -> dict[str, tor
             )
             raise UnsupportedModelError(
                 f"{subject.where()}: `{_weight_name(str(spec.target))}` is a {kind}\n"
-                "  Only dense real tensors are supported: no quantised, sparse or complex ones."
+                "  Only dense tensors are supported: no quantised or sparse ones."
             )
-        stored[str(spec.target)] = value
+        stored[str(spec.target)] = as_real(value)
     return stored
 
 

@@ -10,10 +10,11 @@ from torch.utils import _pytree as pytree
 
 from ..graph import Guard, Node, Origin, ops, originating_from, sizes
 from ..graph.ir import in_order
-from .dtypes import dtype_name, is_plain
+from .dtypes import COMPLEX, dtype_name, is_plain
 from .fixed_values import ASSUMED
 from .lowering import LOWERINGS, Call, NotLowerableError
 from .lowering.algebra import as_node, both, opmath
+from .lowering.complexes import COMPLEX_LOWERINGS, Complex, from_pairs
 from .refusals import NO_LOWERING, RANDOM, Refusal, module_path
 from .symbols import NoSizeError, Symbols
 
@@ -27,8 +28,12 @@ class _Unknown:
     """A refused result that nothing can stand in for. Its readers are checked by name alone."""
 
 
-def lowering_of(target: Any) -> Any:
-    return LOWERINGS.get(str(target)) or LOWERINGS.get(str(getattr(target, "overloadpacket", "")))
+def lowering_of(target: Any, table: Mapping[str, Any] = LOWERINGS) -> Any:
+    return table.get(str(target)) or table.get(str(getattr(target, "overloadpacket", "")))
+
+
+def _is_complex(traced: Any) -> bool:
+    return any(getattr(leaf, "dtype", None) in COMPLEX for leaf in pytree.tree_leaves(traced))
 
 
 def varies(node: Node) -> bool:
@@ -47,7 +52,9 @@ class Translator:
 
     def run(self, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         """The results of a graph for these values of its placeholders."""
-        self.values.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True):
+            is_pairs = isinstance(value, Node) and _is_complex(node.meta.get("val"))
+            self.values[node] = from_pairs(value) if is_pairs else value
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self.values[node] = operator.attrgetter(node.target)(module)
@@ -71,7 +78,7 @@ class Translator:
                 return _Unknown if is_blind else self._branches(*self._resolved(node.args))
             if isinstance(traced, (*_SYMBOLIC, int, float)) and not self._reads_values(node):
                 return _Unknown if is_blind else self._number(traced)
-            if is_blind and lowering_of(node.target):
+            if is_blind and (lowering_of(node.target) or lowering_of(node.target, COMPLEX_LOWERINGS)):
                 return _Unknown
             return self._lower(node, traced)
         except NotLowerableError as error:
@@ -108,15 +115,21 @@ class Translator:
     def _lower(self, node: torch.fx.Node, traced: Any) -> Any:
         results = pytree.tree_leaves(traced)
         first = next(iter(results), None)
-        if odd := [t for t in results if isinstance(t, torch.Tensor) and not is_plain(t)]:
+        if odd := [t for t in results if isinstance(t, torch.Tensor) and not (is_plain(t) or _is_complex(t))]:
             kind = odd[0].dtype if odd[0].layout == torch.strided else odd[0].layout
-            raise NotLowerableError(f"gives a {kind} tensor, and only dense real ones are supported")
-        shape, lowering = self._shape(first), lowering_of(node.target)
+            raise NotLowerableError(
+                f"gives a {kind} tensor, and only dense ones of the usual dtypes are supported"
+            )
+        is_complex = _is_complex([traced, *(source.meta.get("val") for source in node.all_input_nodes)])
+        shape = self._shape(first)
+        lowering = lowering_of(node.target, COMPLEX_LOWERINGS if is_complex else LOWERINGS)
+        if lowering is None and is_complex:
+            raise NotLowerableError("is not supported on complex tensors")
         if lowering is None:
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             raise NotLowerableError(RANDOM if is_random else NO_LOWERING)
         dtype = (
-            dtype_name(first.dtype)
+            dtype_name(first.dtype.to_real())
             if isinstance(first, torch.Tensor)
             else _NUMBER_DTYPES.get(type(first), "")
         )
@@ -150,8 +163,10 @@ class Translator:
                 kwargs[parameter.name] = value
         return args, kwargs
 
-    def _checked(self, result: Node, traced: torch.Tensor) -> Node:
-        dtype, shape = dtype_name(traced.dtype), self._shape(traced)
+    def _checked(self, result: Any, traced: torch.Tensor) -> Any:
+        if isinstance(result, Complex):
+            return result.map(lambda part: self._checked(part, traced))
+        dtype, shape = dtype_name(traced.dtype.to_real()), self._shape(traced)
         same_shape = result.shape == shape or self._at_example(result.shape) == self._at_example(shape)
         if result.dtype not in (dtype, opmath(dtype)) or not same_shape:
             raise NotLowerableError(
@@ -166,8 +181,8 @@ class Translator:
         return [sizes.evaluate(size, self.example_axes) for size in shape]
 
     @staticmethod
-    def _named(result: Node, node: torch.fx.Node, index: int) -> Node:
-        is_own = result.origin.name == f"{node.name}:0"
+    def _named(result: Any, node: torch.fx.Node, index: int) -> Any:
+        is_own = isinstance(result, Node) and result.origin.name == f"{node.name}:0"
         return (
             replace(result, origin=replace(result.origin, name=f"{node.name}:{index}"))
             if is_own and index
