@@ -1,5 +1,6 @@
 """The Python API. docs/python.md describes it."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,8 @@ def build(
 
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
         conversion = convert_module(module, args, kwargs, dynamic_shapes, Path(scratch))
+        for note in conversion.summary.notes:
+            logging.getLogger("edgeship").warning("edgeship.build: %s", note)
         return building.compile_bundle(
             conversion,
             profile,

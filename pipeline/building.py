@@ -40,7 +40,7 @@ def versions() -> dict[str, str]:
 
 def convert(model: Model) -> Conversion:
     with progress.step(f"loading {model.name}"):
-        from .convert import convert_model, load_model
+        from .convert import convert_model, drift_from, load_model
 
         loaded = load_model(model)
 
@@ -49,7 +49,10 @@ def convert(model: Model) -> Conversion:
             convert_model(loaded, folder)
 
     key = store.key_of(loaded.fingerprint, _source_digest("conversion.py", "signature.py", "tensors.py"))
-    return Conversion.open(store.entry("conversion", key, build))
+    conversion = Conversion.open(store.entry("conversion", key, build))
+    if model.source.python and (drift := drift_from(loaded, conversion)):
+        return Conversion.open(store.entry("conversion", store.key_of(key, drift), build))
+    return conversion
 
 
 def compile_bundle(

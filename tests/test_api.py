@@ -22,6 +22,11 @@ def test_a_module_is_built_run_and_checked():
     assert same == {"agent", "model.o"}
 
 
+def test_build_tells_what_it_did_on_the_callers_behalf(caplog):
+    edgeship.build(torch.nn.Linear(5, 3), (torch.randn(2, 5),))
+    assert "put in eval mode" in caplog.text
+
+
 def test_run_raises_what_stops_it_and_still_reports(tmp_path):
     (tmp_path / "deploy.yaml").write_text("modles: {}")
     with pytest.raises(edgeship.ConfigError, match="Did you mean `models`"):

@@ -129,6 +129,15 @@ def test_a_change_reruns_only_what_it_shapes(project, cause):
     assert (project.agent() == agent) == ("compiling" not in reruns)
 
 
+def test_what_forward_itself_reads_is_never_stale(project, monkeypatch):
+    project.edit("activation.py", "return x + 1", "import os\n    return x + float(os.environ['SHIFT'])")
+    for shift, converts in (("1", True), ("2", True), ("2", False), ("1", False)):
+        monkeypatch.setenv("SHIFT", shift)
+        assert project.execute("convert")["passed"], project.error
+        assert ("converting" in project.ran) == converts
+        assert f"value={shift}.0" in (project.out / "graphs/net.txt").read_text()
+
+
 def test_another_profile_compiles_again(project):
     other = {"x86_64": "x86-64-v2", "aarch64": "raspberry-pi-3"}[platform.machine()]
     project.edit("deploy.yaml", "host", other)

@@ -13,6 +13,7 @@ from ..conversion import Conversion
 from ..errors import ConfigError, UnsupportedModelError
 from ..graph import Graph, Node
 from ..signature import Signature, TensorSpec
+from ..store import bytes_digest, key_of
 from ..tensors import Case
 from . import references
 from .axes import RangeProof, example_for_tracing, read_trace
@@ -31,6 +32,21 @@ from .tracing import lower, trace, traced_inputs
 def convert_model(loaded: LoadedModel, directory: Path) -> Conversion:
     with loaded.code.active():
         return _convert(loaded.subject, directory)
+
+
+def drift_from(loaded: LoadedModel, conversion: Conversion) -> str | None:
+    """A digest of the model's outputs on the first sample, if they are no longer the recorded ones.
+
+    forward() can read a file or the environment, which no fingerprint covers.
+    """
+    subject = loaded.subject
+    with loaded.code.active(), references.keeping_buffers(subject.module):
+        result = references.run_eagerly(subject, subject.samples[0])
+        now = references.as_case(subject, subject.samples[0], result, select_outputs(subject, result)).outputs
+    then = Case.load(conversion.path / conversion.summary.cases[0].file).outputs
+    if now.keys() == then.keys() and references.first_difference(now, then) is None:
+        return None
+    return key_of([(name, x.dtype.name, x.shape, bytes_digest(x.tobytes())) for name, x in now.items()])
 
 
 def convert_module(
