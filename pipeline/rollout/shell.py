@@ -38,9 +38,9 @@ class Shell:
     def probe(self) -> Machine:
         return self._ssh.probe() if self._ssh else this_machine()
 
-    def run(self, doing: str, script: str, stdin: Path | None = None) -> Result:
+    def run(self, doing: str, script: str, stdin: Path | bytes | None = None) -> Result:
         result = self._ssh.link.run(doing, script, stdin) if self._ssh else self._here(doing, script, stdin)
-        self.bytes_sent += stdin.stat().st_size if stdin else 0
+        self.bytes_sent += stdin.stat().st_size if isinstance(stdin, Path) else 0
         return result
 
     def start(self, doing: str, script: str) -> Stream:
@@ -62,17 +62,17 @@ class Shell:
         for end in self._ends:
             end()
 
-    def _here(self, doing: str, script: str, stdin: Path | None) -> Result:
-        with stdin.open("rb") if stdin else nullcontext(subprocess.DEVNULL) as source:
+    def _here(self, doing: str, script: str, stdin: Path | bytes | None) -> Result:
+        with stdin.open("rb") if isinstance(stdin, Path) else nullcontext() as source:
             try:
                 done = subprocess.run(
                     ["sh", "-c", script],
                     stdin=source,
+                    input=None if isinstance(stdin, Path) else stdin or b"",
                     capture_output=True,
-                    text=True,
-                    errors="replace",
                     timeout=self.device.step_s,
                 )
             except subprocess.TimeoutExpired:
                 raise self.device.timed_out(doing) from None
-        return Result(done.returncode, done.stdout, done.stderr.strip())
+        stdout, stderr = (text.decode(errors="replace") for text in (done.stdout, done.stderr))
+        return Result(done.returncode, stdout, stderr.strip())

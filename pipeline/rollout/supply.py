@@ -42,7 +42,8 @@ def bytes_missing(shell: "Shell", shipment: Shipment, runtime: str) -> int:
     names = {bundle.manifest.files[name]: name for name in _file_names(bundle, runtime)}
     names[bundle.digest] = MANIFEST
     stored = " ".join(digest.replace(":", "-") for digest in names)
-    found = shell.run("looking for files that it has", f"cd {shell.workdir}/files && sha256sum {stored}")
+    script = f"read -r stored; cd {shell.workdir}/files && sha256sum $stored"
+    found = shell.run("looking for files that it has", script, f"{stored}\n".encode())
     lacking = [
         name for digest, name in names.items() if f"{digest[7:]}  sha256-{digest[7:]}" not in found.stdout
     ]

@@ -7,14 +7,20 @@ import shutil
 import socket
 import subprocess
 import threading
+from contextlib import closing
 
 import paramiko
 import pytest
 from edgeship.devices import Device, UnreachableError, probe
 from edgeship.devices.ssh.link import Link
+from edgeship.devices.ssh.settings import route
 from edgeship.errors import DeviceError
+from edgeship.rollout import supply
+from edgeship.rollout.placement import Shipment
+from edgeship.rollout.shell import Shell
 from edgeship.validate import validate
 
+from tests import probes
 from tests.sshd import eventually, free_port, is_listening, make_key, public_half, running_sshd
 
 
@@ -91,6 +97,39 @@ def test_aliases_includes_and_jump_hosts_come_from_the_ssh_config(sshd, home, tm
         (folder / "known_hosts").write_text(sshd.known_hosts_line() + gate.known_hosts_line())
         assert probe("ssh://Cam")
         assert "Accepted publickey" in (gate.folder / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Host cam # Bob's\n HostName board#1 # lab\n Port 2222\t# moved\n User pi #",
+        'Host cam\n User "pi" # the default\n UserKnownHostsFile "/keys/a #1" # shared',
+        "Match final all\n User pi",
+        "Match all # everyone\n Port=2222\nMatch !all\n User nobody",
+        "Match HOST cam user !nobody,*\n User pi",
+        "Include {folder}/*.d\nUser pi",
+        "HostName board\nPort 2222\nUser pi\nUserKnownHostsFile /keys/%h_%p_%r_%n_%%",
+        "StrictHostKeyChecking false\nIdentitiesOnly Yes",
+    ],
+)
+def test_the_ssh_config_is_read_as_openssh_reads_it(home, text):
+    config = home / ".ssh/config"
+    (home / ".ssh/folder.d").mkdir()
+    config.write_text(
+        text.replace("{folder}", str(config.parent)) + "\nHost *\n UserKnownHostsFile /keys/all\n"
+    )
+    printed = subprocess.check_output(["ssh", "-TG", "-F", config, "cam"], text=True)
+    theirs = dict(line.split(" ", 1) for line in printed.splitlines())
+    (hop,) = route(Device("cam", "ssh://cam"))
+    assert (hop.host, str(hop.port), hop.user) == (theirs["hostname"], theirs["port"], theirs["user"])
+    assert str(hop.known_hosts[0]) == theirs["userknownhostsfile"]
+    assert hop.accept_new == (theirs["stricthostkeychecking"] == "false")
+    assert hop.only_key_files == (theirs["identitiesonly"] == "yes")
+
+
+def test_a_match_block_that_cannot_be_judged_does_not_apply(home):
+    (home / ".ssh/config").write_text("Match tagged office\n ProxyJump gate\nHost *\n Port 2222\n")
+    assert [hop.port for hop in route(Device("cam", "ssh://cam"))] == [2222]
 
 
 def test_ipv6(tmp_path):
@@ -183,5 +222,12 @@ def test_dropbear(affine, tmp_path):
             files = tmp_path / "id", tmp_path / "hosts"
             device = Device("cam", f"ssh://127.0.0.1:{port}", *files, "accept-new", str(tmp_path / "work"))
             assert validate(affine, device).error is None
+            # Their names alone are longer than any command that Dropbear takes.
+            many = probes.spin(tmp_path / "many", range(130))
+            shipment = Shipment(many.digest, many)
+            with closing(Shell(device)) as shell:
+                assert supply.bytes_missing(shell, shipment, "process") > 0
+                supply.send(shell, shipment, "process", has_registry=False)
+                assert supply.bytes_missing(shell, shipment, "process") == 0
         finally:
             server.terminate()

@@ -123,12 +123,16 @@ def test_ctrl_c_with_many_sessions_leaves_no_agent(sshd, tmp_path):
     def agents():
         return list(filter(is_agent, processes_naming(tmp_path)))
 
+    def is_spinning(pid):
+        ticks = Path(f"/proc/{pid}/stat").read_text().split()[13]
+        return int(ticks) > os.sysconf("SC_CLK_TCK") / 10
+
     with socket.create_server(("127.0.0.1", 0)) as silent:
         devices = [sshd.device(tmp_path / f"{n}", name=f"cam-{n}") for n in range(4)]
         devices += [Device("bench", "local"), Device("off", f"ssh://127.0.0.1:{silent.getsockname()[1]}")]
         with script(_RACK.format(devices=devices), bundle.path) as rack:
-            eventually(lambda: len(agents()) == 5, 60)
-            time.sleep(0.5)  # until the last one's process id has crossed its link
+            # One that runs the model has told its process id, without which it cannot be killed.
+            eventually(lambda: sum(map(is_spinning, agents())) == 5, 60)
             os.kill(agents()[-1], signal.SIGSTOP)
             rack.send_signal(signal.SIGINT)
             assert rack.stdout.readline() == b"interrupted\n"

@@ -63,26 +63,24 @@ def _stored(digest: str) -> str:
 def _take_stock(link: Link, folder: str, digests: dict[str, str]) -> tuple[int | None, set[str]]:
     """Free bytes, and the files that are there and undamaged. Old bundles are pruned on the way."""
     root = workdir_word(link.device.workdir)
-    paths = {name: quote(f"{folder}/{name}") for name in digests}
     parents = sorted({quote(str(PurePosixPath(folder, name).parent)) for name in digests})
-    links = [
-        f"[ -f {paths[name]} ] || ln {quote(f'files/{_stored(digest)}')} {paths[name]}"
-        for name, digest in digests.items()
-    ]
+    listing = "".join(f"{_stored(digest)} {folder}/{name}\n" for name, digest in digests.items())
     script = [
         f"mkdir -p {root} && cd {root} && mkdir -p files {' '.join(parents)} && touch {folder} || exit 1",
         "exec 2>/dev/null",
-        *links,
+        'while read -r stored file; do [ -f "$file" ] || ln "files/$stored" "$file"',
+        'set -- "$@" "$file"; done',
         f"chmod 755 {folder}/{AGENT}",
         _PRUNE,
         f'echo "$({FREE_KIB})"',
-        f"sha256sum {' '.join(paths.values())}",
+        'sha256sum "$@"',
         "exit 0",
     ]
-    result = link.run("looking for files that it has", "; ".join(script))
+    result = link.run("looking for files that it has", "; ".join(script), listing.encode())
     if result.status != 0:
         raise _unusable(link, result.stderr)
-    df_line, *sums = result.stdout.splitlines()
+    df_line, _, rest = result.stdout.partition("\n")
+    sums = set(rest.splitlines())
     intact = {name for name, digest in digests.items() if f"{digest[7:]}  {folder}/{name}" in sums}
     return free_bytes(df_line), intact
 

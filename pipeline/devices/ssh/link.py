@@ -1,5 +1,6 @@
 """One logged-in SSH connection, on which every step has a deadline."""
 
+import io
 import logging
 import shlex
 import socket
@@ -56,10 +57,11 @@ class Link:
             self.close()
             raise
 
-    def run(self, doing: str, script: str, stdin: Path | None = None) -> Result:
+    def run(self, doing: str, script: str, stdin: Path | bytes | None = None) -> Result:
+        """Whatever can be long goes in `stdin`: Dropbear hangs up on a command of over 9,000 bytes."""
         with self.step(doing), self.start(script) as channel:
             if stdin is not None:
-                _send_file(channel, stdin)
+                _feed(channel, stdin)
             channel.shutdown_write()
             stdout = b"".join(output_of(channel))
             stderr = channel.makefile_stderr("rb").read()
@@ -174,9 +176,9 @@ def _shake_hands(transport: paramiko.Transport, place: str) -> None:
         raise UnreachableError(f"{place} did not answer as an SSH server: {error}") from None
 
 
-def _send_file(channel: paramiko.Channel, path: Path) -> None:
+def _feed(channel: paramiko.Channel, source: Path | bytes) -> None:
     # If the command has failed, as on a full disk, its own message says more than a closed channel.
-    with path.open("rb") as file, suppress(OSError):
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file, suppress(OSError):
         while not channel.exit_status_ready() and (data := file.read(CHUNK)):
             channel.sendall(data)
 

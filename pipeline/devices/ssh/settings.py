@@ -16,6 +16,8 @@ from ..device import Address, Device
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _SYSTEM_KNOWN_HOSTS = Path("/etc/ssh/ssh_known_hosts")
 _PLAIN_NAME = re.compile(r"\w[\w.@:%+-]*|::[\w:.]*")
+_BEFORE_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^#]|(?<=\S)#)*""")
+_CRITERIA = ("host", "originalhost", "user", "localuser", "exec")
 _DEEPEST = 16  # of includes and of jumps: past it, they are a loop
 
 
@@ -42,22 +44,43 @@ def route(device: Device) -> list[Hop]:
 
 
 def _lines(path: Path, block: str = "Host *", depth: int = 0) -> list[str]:
-    """A config file with its includes in place, since paramiko does not follow them."""
+    """A config file as paramiko can read it: with its includes in place, and no comments."""
     if depth > _DEEPEST:
         raise ValueError("its Include lines form a loop")
     lines = []
     for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
         keyword, rest = [*re.split(r"[\s=]+", line.strip(), maxsplit=1), ""][:2]
-        if keyword.lower() in ("host", "match"):
+        keyword = keyword.lower()
+        if keyword != "proxycommand":  # a shell reads that one
+            rest = _BEFORE_COMMENT.findall(rest)[0].strip()
+        if keyword == "userknownhostsfile":  # paramiko would drop the double quotes around a path
+            rest = shlex.join(shlex.split(rest))
+        line = _match_line(rest) if keyword == "match" else f"{keyword} {rest}"
+        if keyword in ("host", "match"):
             block = line
-        if keyword.lower() != "include":
-            lines.append(line)
+        if keyword != "include":
+            lines += [line] if rest else []
             continue
-        for pattern in shlex.split(rest, comments=True):
+        for pattern in shlex.split(rest):
             # Path.glob takes no absolute pattern.
             for file in sorted(glob.glob(str(Path.home() / ".ssh" / Path(pattern).expanduser()))):  # noqa: PTH207
-                lines += [*_lines(Path(file), block, depth + 1), block]
+                if not Path(file).is_dir():
+                    lines += [*_lines(Path(file), block, depth + 1), block]
     return lines
+
+
+def _match_line(criteria: str) -> str:
+    """paramiko refuses `final all`, and takes any criterion that it does not know as met."""
+    kept, words = [], iter(shlex.split(criteria))
+    for word in words:
+        name = word.lower().removeprefix("!")
+        if name in _CRITERIA:
+            kept += [word.lower(), next(words, "")]
+        elif name in ("canonical", "final"):
+            kept.append(word.lower())
+        elif word.lower() != "all":
+            return "Host !*"
+    return f"Match {shlex.join(kept or ['all'])}"
 
 
 def _route(device: Device, address: Address, config: list[str], depth: int) -> list[Hop]:
@@ -65,7 +88,7 @@ def _route(device: Device, address: Address, config: list[str], depth: int) -> l
         raise ValueError("its ProxyJump lines form a loop")
     options = _options(address, config)
     hops: list[Hop] = []
-    if options.get("proxyjump", "none") != "none":
+    if options.get("proxyjump", "none").lower() != "none":
         for jump in options["proxyjump"].split(","):
             way = _route(
                 device, Address.parse(f"ssh://{jump.strip().removeprefix('ssh://')}"), config, depth + 1
@@ -90,7 +113,14 @@ def _hop(device: Device, address: Address, options: paramiko.SSHConfigDict, is_j
     folder = Path.home() / ".ssh"
     host, port = options["hostname"], address.port or int(options.get("port", 22))
     key_files = _paths(list(options.get("identityfile", []))) or [folder / name for name in _DEFAULT_KEYS]
-    known_hosts = _paths(shlex.split(options.get("userknownhostsfile", ""))) or [folder / "known_hosts"]
+    user = address.user or options.get("user") or getpass.getuser()
+    tokens = {"d": Path.home(), "h": host, "n": address.host, "p": port, "r": user, "%": "%"}
+    known_hosts = _paths(
+        [
+            os.devnull if text == "none" else re.sub("%(.)", lambda at: str(tokens.get(at[1], at[0])), text)
+            for text in shlex.split(options.get("userknownhostsfile", "~/.ssh/known_hosts"))
+        ]
+    )
     known_hosts.append(_SYSTEM_KNOWN_HOSTS)
     # The device's own files are all that count for it. A jump host may need them, or the user's.
     if device.identity_file:
@@ -98,13 +128,14 @@ def _hop(device: Device, address: Address, options: paramiko.SSHConfigDict, is_j
     if device.known_hosts:
         known_hosts = [device.known_hosts, *(known_hosts if is_jump else [])]
     # `no` is read as `accept-new`: a changed key is never accepted.
-    lenient = options.get("stricthostkeychecking", "").lower() in ("accept-new", "no", "off")
+    lenient = options.get("stricthostkeychecking", "").lower() in ("accept-new", "no", "off", "false")
+    only_named = options.get("identitiesonly", "").lower() in ("yes", "true")
     return Hop(
         host=host,
         port=port,
-        user=address.user or options.get("user") or getpass.getuser(),
+        user=user,
         key_files=tuple(key_files),
-        only_key_files=options.get("identitiesonly") == "yes" or bool(device.identity_file and not is_jump),
+        only_key_files=only_named or bool(device.identity_file and not is_jump),
         known_as=options.get("hostkeyalias") or (host if port == 22 else f"[{host}]:{port}").lower(),
         known_hosts=tuple(known_hosts),
         accept_new=device.host_keys == "accept-new" if device.host_keys else lenient,
