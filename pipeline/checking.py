@@ -9,11 +9,11 @@ from typing import Any
 from . import store
 from .bundle import Bundle
 from .devices import Device, default_connect
-from .errors import ConfigError
+from .errors import ConfigError, EdgeshipError
 from .package import unpack_image
-from .report import REPORT, Report, read_artifacts
+from .report import REPORT, Outcome, Report, read_artifacts
 from .report.baseline import Baseline
-from .report.files import remove_verdicts, write_reports
+from .report.files import make_folder, remove_verdicts, write_reports
 from .report.report import FAILED_ARRAYS
 from .validate import Validation, validate
 
@@ -34,23 +34,40 @@ def check(
 
 
 def check_and_report(
-    source: Path, connect: str | None, out: Path | None, baseline: Baseline | None, **settings: Any
-) -> Report:
+    source: Path,
+    connect: str | None,
+    out: Path | None,
+    baseline: Path | None,
+    margin: float | None,
+    **settings: Any,
+) -> Outcome:
+    """Like a run, it leaves reports in `out` however it ends."""
+
+    def attempt() -> Outcome:
+        try:
+            try:
+                before = Baseline.given(baseline, margin)  # it may be among the files that go next
+            finally:
+                if out:
+                    remove_verdicts(out)
+                    shutil.rmtree(out / FAILED_ARRAYS, ignore_errors=True)
+            result = check(source, connect, out and out / FAILED_ARRAYS, **settings)
+        except (Exception, KeyboardInterrupt) as error:
+            return Outcome.of(0, error, stages=("validate",))
+        result = before.review(result) if before else result
+        return Outcome.of(Report.status_of([result]), None, stages=("validate",), validations=(result,))
+
     if out is None:
-        return _report(check(source, connect, **settings), baseline)
-    with store.locked(out / ".lock", str(out)):
-        if (out / REPORT).exists() and read_artifacts(out):
-            raise ConfigError(
-                f"--out {out} holds a build, whose {REPORT} is its index\n  Give another folder."
-            )
-        remove_verdicts(out)
-        shutil.rmtree(out / FAILED_ARRAYS, ignore_errors=True)
-        report = _report(check(source, connect, out / FAILED_ARRAYS, **settings), baseline)
-        write_reports(report, out)
-    return report
-
-
-def _report(result: Validation, baseline: Baseline | None) -> Report:
-    result = baseline.review(result) if baseline else result
-    status = Report.status_of([result])
-    return Report(passed=status == 0, exit_status=status, stages=("validate",), validations=(result,))
+        return attempt()
+    try:
+        make_folder(out)
+        with store.locked(out / ".lock", str(out)):
+            if (out / REPORT).exists() and read_artifacts(out):
+                raise ConfigError(
+                    f"--out {out} holds a build, whose {REPORT} is its index\n  Give another folder."
+                )
+            outcome = attempt()
+            write_reports(outcome.report, out)
+    except EdgeshipError as error:
+        return Outcome.of(0, error)
+    return outcome

@@ -31,6 +31,8 @@ def examine(file: Path | None, selector: Sequence[str]) -> list[Finding]:
     findings = [Finding("this machine", "ok", this_machine().describe()), *_tools(), _cache()]
     if file is None:
         return findings
+    # Also the devices that `validate.devices` leaves out, as a rollout goes to them.
+    selector = selector or (["*"] if config.read(file).devices else [])
     plan = plan_run(file, "validate", config.Selection(devices=selector))
     places = plan.deployment.places
     if plan.deployment.problems:
@@ -39,7 +41,8 @@ def examine(file: Path | None, selector: Sequence[str]) -> list[Finding]:
         findings.append(Finding(str(file), "problem", str(places.error(plan.problems))))
     used = {(device.name, device.target): device for job in plan.jobs for device in job.devices}
     reachable = [device for device in used.values() if device.connect and device.target in plan.profiles]
-    reachable = [device for device in reachable if plan.deployment.targets[device.target].validated]
+    targets = plan.deployment.targets
+    reachable = [each for each in reachable if targets[each.target].validated or "://" in each.connect]
     with progress.step("probing the devices"):
         return [*findings, *in_parallel(lambda each: _device(each, plan.profiles), reachable, DEFAULT_JOBS)]
 
@@ -75,10 +78,13 @@ def _device(device: config.Device, profiles: Mapping[str, Profile]) -> Finding:
             return Finding(device.name, "ok", f"for {device.target}: {command}")
         machine = devices.probe(reach(device))
     except EdgeshipError as error:
-        return Finding(device.name, "problem", f"for {device.target}: {error}")
+        return Finding(
+            device.name, "problem", f"for {device.target}: {str(error).removeprefix(f'{device.name}: ')}"
+        )
     if machine is None:
         return Finding(device.name, "ok", "reached; a stock RPC server tells nothing of its machine")
     # A container engine may run another architecture's image under qemu.
     if device.connect != "docker" and (misfit := machine.misfit(profile)):
-        return Finding(device.name, "problem", f"for {device.target}: {misfit}")
-    return Finding(device.name, "ok", f"for {device.target}: {machine.describe()}")
+        return Finding(device.name, "problem", f"for {device.target}: {machine.describe()}\n{misfit}")
+    best = f"; it fits `profile: {name}`" if (name := machine.best_profile()) else ""
+    return Finding(device.name, "ok", f"for {device.target}: {machine.describe()}{best}")

@@ -10,11 +10,11 @@ from .config import Plan, Selection
 from .errors import ConfigError, EdgeshipError
 from .planning import address_problems
 from .profiles import Profile
-from .report import Artifact, Report, read_artifacts
-from .report.files import remove_verdicts, write_reports
+from .report import Artifact, Outcome, read_artifacts
+from .report.files import make_folder, remove_verdicts, write_reports
 from .rollout.fleet import Fleet
 from .rollout.placement import Shipment, placement_problems
-from .runner import Outcome, Request, execute
+from .runner import Request, execute
 from .shipping import Key
 
 _Work = Callable[[Fleet], None]
@@ -55,6 +55,14 @@ def dry_run(request: Request) -> Outcome:
         return artifacts, lambda fleet: fleet.rehearse(shipments)
 
     return _operate(request, prepare)
+
+
+def refuse(request: Request, error: ConfigError) -> Outcome:
+    """Reports a command that cannot start."""
+    with suppress(ConfigError):
+        make_folder(request.out)
+        return _record(request, Outcome.of(0, error, artifacts=tuple(_index(request).values())))
+    return Outcome.of(0, error)
 
 
 def kubernetes(request: Request, wave: int | None, namespace: str | None) -> tuple[str, list[str]]:
@@ -119,6 +127,10 @@ def _operate(
     request: Request, prepare: Callable[[Plan, list[str]], tuple[dict[Key, Artifact], _Work]]
 ) -> Outcome:
     """Like a run, it leaves a report however it ends. The folder stays fit for --from."""
+    try:
+        make_folder(request.out)
+    except ConfigError as refusal:
+        return Outcome.of(0, refusal)
     index, fleet = _index(request), None
     warnings: list[str] = []
     error: BaseException | None = None
@@ -132,19 +144,18 @@ def _operate(
         work(fleet)
     except (Exception, KeyboardInterrupt) as raised:
         error = raised
-    status = fleet.exit_status if fleet else 0
-    if error is not None and status != 1:
-        status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_status", 3)
-    report = Report(
-        passed=status == 0,
-        exit_status=status,
-        error=None if error is None else str(error) if isinstance(error, EdgeshipError) else repr(error),
+    outcome = Outcome.of(
+        fleet.exit_status if fleet else 0,
+        error,
         warnings=(*warnings, *(fleet.warnings if fleet else ())),
         artifacts=tuple(index.values()),
         fleet=fleet.entries if fleet else (),
     )
-    request.out.mkdir(parents=True, exist_ok=True)
+    return _record(request, outcome)
+
+
+def _record(request: Request, outcome: Outcome) -> Outcome:
     with store.locked(request.out / ".lock", str(request.out)):
         remove_verdicts(request.out, keep_index=True)
-        write_reports(report, request.out)
-    return Outcome(report, error)
+        write_reports(outcome.report, request.out)
+    return outcome

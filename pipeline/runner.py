@@ -10,9 +10,9 @@ from .config import Job, Plan, Problem, Selection, Stage
 from .conversion import GRAPH_TEXT, Conversion
 from .errors import ConfigError, EdgeshipError, ToolError, UnsupportedModelError
 from .planning import plan_run, reach, reference_of
-from .report import Artifact, Converted, Report, read_artifacts
+from .report import Artifact, Converted, Outcome, Report, read_artifacts
 from .report.baseline import Baseline
-from .report.files import remove_verdicts, write_reports
+from .report.files import make_folder, remove_verdicts, write_reports
 from .report.report import FAILED_ARRAYS
 from .rollout.fleet import Fleet
 from .signature import Check
@@ -29,12 +29,6 @@ class Request:
     source: Path | None = None  # an earlier `out`, to use in place of building
     jobs: int | None = None  # how many devices are worked on at once
     baseline: Baseline | None = None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    report: Report
-    error: BaseException | None  # what stopped the run
 
 
 @dataclass
@@ -54,13 +48,9 @@ class _Run:
     def finish(self, error: BaseException | None) -> Outcome:
         if isinstance(error, OSError):
             error = ToolError(f"{error}\n  Check the space and permissions of {self.out} and of the cache.")
-        status = shipping.exit_status(self.validations, self.unvalidated, self.fleet)
-        if error is not None and status != 1:
-            status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_status", 3)
-        report = Report(
-            passed=status == 0,
-            exit_status=status,
-            error=None if error is None else str(error) if isinstance(error, EdgeshipError) else repr(error),
+        return Outcome.of(
+            shipping.exit_status(self.validations, self.unvalidated, self.fleet),
+            error,
             stages=self.stages,
             warnings=(*self.warnings, *(self.fleet.warnings if self.fleet else ())),
             models=tuple(self.models),
@@ -68,16 +58,15 @@ class _Run:
             validations=tuple(self.validations),
             fleet=self.fleet.entries if self.fleet else (),
         )
-        return Outcome(report, error)
 
 
 def execute(request: Request) -> Outcome:
     """Raises nothing: an error is in the outcome, and in `out`/report.json wherever that can be written."""
     run = _Run(request.out)
     try:
-        request.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        return run.finish(ConfigError(f"--out {request.out}: {error.strerror}\n  Give a writable folder."))
+        make_folder(request.out)
+    except ConfigError as error:
+        return run.finish(error)
     try:
         with store.locked(request.out / ".lock", str(request.out)):
             earlier = read_artifacts(request.source) if request.source else None

@@ -41,7 +41,8 @@ def shipments(
         needs_a_pass = validations is not None and plan.deployment.targets[job.target].validated
         image = None if artifact.image is None else folder / artifact.image
         reference = None if image is None else reference_of(plan, job)
-        made[key] = Shipment(_digest(artifact), bundles[key], image, reference, objection(own, needs_a_pass))
+        why, has_failed = objection(own, needs_a_pass), any(each.status == "failed" for each in own)
+        made[key] = Shipment(_digest(artifact), bundles[key], image, reference, why, has_failed)
     return made
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import traceback
 
@@ -13,10 +14,16 @@ def main() -> None:
     # plugins through every installed package.
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # A CI system cancels a job with SIGTERM, and still collects its reports.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     from .fleet import app  # with the fleet's commands added to the others
 
     try:
         app(prog_name="edgeship")
+    except SystemExit as ending:
+        if isinstance(ending.__context__, BrokenPipeError):  # for which typer gives 1, a failed check's
+            sys.exit(128 + signal.SIGPIPE)
+        raise
     except Exception as error:
         sys.exit(show_error(error))
 

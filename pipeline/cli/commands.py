@@ -1,18 +1,21 @@
 """The commands and their options."""
 
+import dataclasses
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..errors import ConfigError
 from . import show_error, tables, terminal
 
 if TYPE_CHECKING:
     from ..config import Selection, Stage
-    from ..runner import Outcome
+    from ..report import Outcome
+    from ..runner import Request
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -72,23 +75,28 @@ def selection_of(
     return Selection(tuple(models or ()), tuple(targets or ()), tuple(devices or ()))
 
 
-def _execute(
-    stage: "Stage | None",
-    file: Path,
-    out: Path,
-    selection: "Selection",
+def carry_out(
+    action: Callable[["Request"], "Outcome"],
+    request: "Request",
     as_json: bool,
-    source: Path | None,
-    **options: Any,
+    baseline: Path | None = None,
+    margin: float | None = None,
 ) -> None:
-    from ..runner import Request, execute
+    from ..report.baseline import Baseline
 
     with terminal.working():
-        outcome = execute(Request(file, out, stage, selection, source, **options))
-    conclude(outcome, out, as_json)
+        try:
+            before = Baseline.given(baseline, margin)
+        except ConfigError as error:
+            from ..operating import refuse
+
+            outcome = refuse(request, error)
+        else:
+            outcome = action(dataclasses.replace(request, baseline=before))
+    _conclude(outcome, request.out, as_json)
 
 
-def conclude(outcome: "Outcome", out: Path, as_json: bool) -> None:
+def _conclude(outcome: "Outcome", out: Path | None, as_json: bool) -> None:
     tables.show_report(sys.stderr if as_json else sys.stdout, outcome.report, out)
     if as_json:
         sys.stdout.write(outcome.report.to_json())
@@ -106,7 +114,9 @@ def _building_command(stage: "Stage") -> Callable[..., None]:
         devices: Devices = None,
         as_json: AsJson = False,
     ) -> None:
-        _execute(stage, file, out, selection_of(models, targets, devices), as_json, None)
+        from ..runner import Request, execute
+
+        carry_out(execute, Request(file, out, stage, selection_of(models, targets, devices)), as_json)
 
     return command
 
@@ -124,10 +134,10 @@ def _reusing_command(stage: "Stage | None") -> Callable[..., None]:
         margin: Margin = None,
         as_json: AsJson = False,
     ) -> None:
-        from ..report.baseline import Baseline
+        from ..runner import Request, execute
 
-        selection, before = selection_of(models, targets, devices), Baseline.given(baseline, margin)
-        _execute(stage, file, out, selection, as_json, source, jobs=jobs, baseline=before)
+        request = Request(file, out, stage, selection_of(models, targets, devices), source, jobs)
+        carry_out(execute, request, as_json, baseline, margin)
 
     return command
 
@@ -165,16 +175,11 @@ def check(
 ) -> None:
     """Validate one bundle or image on one device."""
     from ..checking import check_and_report
-    from ..report.baseline import Baseline
 
-    files = {"identity_file": identity_file, "known_hosts": known_hosts}
-    before = Baseline.given(baseline, margin)
+    settings = {"identity_file": identity_file, "known_hosts": known_hosts, "workdir": workdir}
     with terminal.working():
-        report = check_and_report(bundle, connect, out, before, workdir=workdir, timeout_s=timeout_s, **files)
-    tables.show_report(sys.stderr if as_json else sys.stdout, report, out)
-    if as_json:
-        sys.stdout.write(report.to_json())
-    raise typer.Exit(report.exit_status)
+        outcome = check_and_report(bundle, connect, out, baseline, margin, timeout_s=timeout_s, **settings)
+    _conclude(outcome, out, as_json)
 
 
 @app.command()
@@ -261,8 +266,6 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check this machine, and probe the file's devices."""
-    import dataclasses
-
     from ..doctor import examine
 
     with terminal.working():

@@ -1,9 +1,8 @@
 """The commands for a fleet."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -21,20 +20,11 @@ from .commands import (
     Source,
     Targets,
     app,
-    conclude,
+    carry_out,
     selection_of,
 )
 
-if TYPE_CHECKING:
-    from ..runner import Outcome, Request
-
 __all__ = ["app"]
-
-
-def _carry_out(action: Callable[["Request"], "Outcome"], request: "Request", as_json: bool) -> None:
-    with terminal.working():
-        outcome = action(request)
-    conclude(outcome, request.out, as_json)
 
 
 @app.command()
@@ -53,11 +43,9 @@ def rollout(
 ) -> None:
     """Validate, then switch the devices over in waves."""
     from .. import operating, runner
-    from ..report.baseline import Baseline
 
-    selection, before = selection_of(models, targets, devices), Baseline.given(baseline, margin)
-    request = runner.Request(file, out, "rollout", selection, source, jobs=jobs, baseline=before)
-    _carry_out(operating.dry_run if dry_run else runner.execute, request, as_json)
+    request = runner.Request(file, out, "rollout", selection_of(models, targets, devices), source, jobs)
+    carry_out(operating.dry_run if dry_run else runner.execute, request, as_json, baseline, margin)
 
 
 @app.command()
@@ -75,7 +63,7 @@ def status(
     from .. import operating, runner
 
     request = runner.Request(file, out, None, selection_of(models, targets, devices), source, jobs=jobs)
-    _carry_out(operating.status, request, as_json)
+    carry_out(operating.status, request, as_json)
 
 
 @app.command()
@@ -97,7 +85,7 @@ def rollback(
     from .. import operating, runner
 
     request = runner.Request(file, out, None, selection_of(models, targets, devices), jobs=jobs)
-    _carry_out(lambda request: operating.rollback(request, to, stop), request, as_json)
+    carry_out(lambda request: operating.rollback(request, to, stop), request, as_json)
 
 
 @app.command()

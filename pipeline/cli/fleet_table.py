@@ -21,7 +21,7 @@ def rows(fleet: Sequence["FleetEntry"]) -> Iterator[tuple[str, ...]]:
             entry.device,
             entry.model,
             str(entry.wave or ""),
-            entry.digest[:19] if entry.digest else "?" if entry.state == "unreachable" else "nothing",
+            entry.digest[:19] if entry.digest else "nothing" if entry.seen else "?",
             entry.address or "",
             f"{size:,}" if size else "",
             typer.style(entry.state, fg=_COLOURS.get(entry.state, "red")),

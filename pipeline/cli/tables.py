@@ -71,13 +71,29 @@ def show_report(stream: TextIO, report: "Report", out: Path | None) -> None:
     remarks += (f"warning: {m.model}: {warning}" for m in report.models for warning in m.warnings)
     remarks += (f"warning: {v.model}: {warning}" for v in report.validations for warning in v.warnings)
     remarks += (f"warning: {warning}" for warning in report.warnings)
-    remarks += (f"{v.status}: {v.model} for {v.target}: {v.error}" for v in report.validations if v.error)
+    remarks += _faults(report.validations)
     remarks += fleet_table.remarks(report.fleet)
     for remark in dict.fromkeys(remarks):
         _say(stream, remark)
     if report.error is None:
         verdict = _state("passed" if report.passed else "did not pass")
         _say(stream, verdict if out is None else f"{verdict}: see {out / 'report.json'}")
+
+
+def _faults(validations: Sequence["Validation"]) -> Iterator[str]:
+    """Devices that fail in the same words share a line."""
+    alike: dict[tuple[str, str, str, str], list[str]] = {}
+    for each in validations:
+        if each.error:
+            error = each.error.removeprefix(f"{each.device}: ")
+            alike.setdefault((each.status, each.model, each.target, error), []).append(each.device)
+    for (status, model, target, error), devices in alike.items():
+        yield f"{status}: {model} for {target} on {_abridged(devices)}: {error}"
+
+
+def _abridged(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_DEVICES} more" if len(names) > _MAX_DEVICES else ""
+    return ", ".join(names[:_MAX_DEVICES]) + more
 
 
 def _validation_rows(validation: "Validation") -> Iterator[_Row]:
@@ -100,13 +116,9 @@ def _validation_rows(validation: "Validation") -> Iterator[_Row]:
 
 
 def show_plan(stream: TextIO, plan: dict[str, Any]) -> None:
-    def abridged(names: list[str]) -> str:
-        more = f" and {len(names) - _MAX_DEVICES} more" if len(names) > _MAX_DEVICES else ""
-        return ", ".join(names[:_MAX_DEVICES]) + more
-
     _say(stream, f"stages: {', '.join(plan['stages'])}")
     rows = (
-        (each["model"], each["target"], each["profile"], each["reference"] or "", abridged(each["devices"]))
+        (each["model"], each["target"], each["profile"], each["reference"] or "", _abridged(each["devices"]))
         for each in plan["artifacts"]
     )
     show_table(stream, ("model", "target", "profile", "image name", "devices"), rows)

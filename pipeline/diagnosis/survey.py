@@ -9,6 +9,7 @@ from ..config import Job, Model, Plan, Selection
 from ..conversion import Conversion
 from ..planning import plan_run, reach
 from ..report import Report
+from ..report.files import make_folder
 from ..validate.rack import Task, validate_all
 from ..validate.results import Failure, Validation
 from .builds import Builder
@@ -17,6 +18,7 @@ from .results import DIAGNOSIS, Diagnosis, Divergence
 
 def diagnose(file: Path, out: Path, selection: Selection) -> Diagnosis:
     """Writes diagnosis.json to `out`, and changes nothing else there."""
+    make_folder(out)
     (out / DIAGNOSIS).unlink(missing_ok=True)
     plan = plan_run(file, "validate", selection)
     if plan.problems:

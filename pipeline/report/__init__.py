@@ -1,5 +1,5 @@
 """What a run did and found."""
 
-from .report import REPORT, Artifact, Converted, Report, read_artifacts
+from .report import REPORT, Artifact, Converted, Outcome, Report, read_artifacts
 
-__all__ = ["REPORT", "Artifact", "Converted", "Report", "read_artifacts"]
+__all__ = ["REPORT", "Artifact", "Converted", "Outcome", "Report", "read_artifacts"]

@@ -59,6 +59,8 @@ class Baseline:
             raise ConfigError(
                 f"the baseline {file} is no report: {place}: {first['msg']}\n  {hint}"
             ) from None
+        if not entries:  # such as the report that `status` or `package` has put in the place of a run's
+            raise ConfigError(f"the baseline {file} holds no validation to compare with\n  {hint}")
         timed = [(each, each.latency_ms.p50) for each in entries if each.latency_ms]
         # `edgeship check` has no name for its device but the address.
         by_address = {(e.model, e.target, e.connect): p50 for e, p50 in timed if e.connect}

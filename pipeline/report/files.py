@@ -1,12 +1,25 @@
 """The three files in which a report is written."""
 
+import os
 from pathlib import Path
 
+from ..errors import ConfigError
 from ..store import replacing
 from .report import REPORT, Report
 
 JUNIT = "junit.xml"
 PAGE = "report.html"
+
+
+def make_folder(out: Path) -> None:
+    """Before any work, so that no device is changed by a run that can leave no record."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        fault = None if os.access(out, os.W_OK) else "Permission denied"
+    except OSError as error:
+        fault = error.strerror
+    if fault:
+        raise ConfigError(f"--out {out}: {fault}\n  Give a writable folder.")
 
 
 def write_reports(report: Report, folder: Path) -> None:

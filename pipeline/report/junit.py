@@ -1,7 +1,8 @@
-"""junit.xml: a suite for each model and target, and in it a test for each device."""
+"""junit.xml: a suite for each model and target, and for each model in the fleet, with a test a device."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from ..rollout.results import FleetEntry
 from ..validate.results import OPTED_OUT, Validation
 from .report import Report
 from .text import writable
@@ -14,10 +15,15 @@ def junit_xml(report: Report) -> bytes:
         key = result.model, result.target
         if key not in suites:
             suites[key] = _suite(root, result)
-        _add_validation(suites[key], result)
+        _add_validation(suites[key], result, report)
+    for model in dict.fromkeys(entry.model for entry in report.fleet):
+        suite = SubElement(root, "testsuite", name=f"{model} in the fleet")
+        for entry in report.fleet:
+            if entry.model == model:
+                _add_entry(suite, entry, report)
     # Whatever else fails the run must show too, and some CI systems refuse a file with no test.
     is_shown = root.find(".//failure") is not None or root.find(".//error") is not None
-    if report.error or not suites or not (report.passed or is_shown):
+    if report.error or len(root) == 0 or not (report.passed or is_shown):
         case = SubElement(SubElement(root, "testsuite", name="edgeship"), "testcase", classname="edgeship")
         case.attrib |= {"name": "run", "time": "0"}
         if not report.passed:
@@ -39,12 +45,14 @@ def _suite(root: Element, first: Validation) -> Element:
     return suite
 
 
-def _add_validation(suite: Element, result: Validation) -> None:
+def _add_validation(suite: Element, result: Validation, report: Report) -> None:
     names = {"classname": f"{result.model}.{result.target}", "name": result.device}
     case = SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
     if not result.passed:
-        # As in the exit status, a skip that the file did not ask for is an error.
-        tag = "failure" if result.status == "failed" else "skipped" if result.error == OPTED_OUT else "error"
+        # As in the exit status: a skip that the file did not ask for is an error, and a rollout may pass
+        # with devices away.
+        is_excused = result.error == OPTED_OUT or report.passed
+        tag = "failure" if result.status == "failed" else "skipped" if is_excused else "error"
         _add_verdict(case, tag, result.status, result.error or result.status)
     lines = [f"device: {result.machine}"] if result.machine else []
     for output in result.outputs:
@@ -55,6 +63,27 @@ def _add_validation(suite: Element, result: Validation) -> None:
     lines += (f"warning: {warning}" for warning in result.warnings)
     if lines:
         SubElement(case, "system-out").text = "\n".join(lines)
+
+
+def _add_entry(suite: Element, entry: FleetEntry, report: Report) -> None:
+    names = {"classname": f"fleet.{entry.model}", "name": entry.device}
+    case = SubElement(suite, "testcase", names, time=f"{sum(entry.seconds.values()):.3f}")
+    if entry.fault == "gate":
+        tag = "failure"
+    elif entry.fault == "device" or (entry.state == "unreachable" and not report.passed):
+        tag = "error"
+    else:
+        was_undone = entry.state == "rolled_back" and "rollout" in report.stages
+        tag = "skipped" if was_undone or entry.state in ("outdated", "unreachable") else ""
+    if tag:
+        _add_verdict(case, tag, entry.state, entry.error or entry.state)
+    lines = [
+        f"state: {entry.state}",
+        *([f"serves: {entry.digest} at {entry.address}"] if entry.digest else []),
+    ]
+    SubElement(case, "system-out").text = "\n".join(
+        [*lines, *(f"warning: {each}" for each in entry.warnings)]
+    )
 
 
 def _add_verdict(case: Element, tag: str, kind: str, text: str) -> None:

@@ -1,12 +1,14 @@
 """report.json. It is also the index of an output folder, which `--from` reads."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, field_validator
 
 from ..bundle import read_versioned
-from ..errors import BundleError, ConfigError
+from ..errors import BundleError, ConfigError, EdgeshipError
 from ..rollout.results import FleetEntry
 from ..signature import Record, Signature
 from ..store import replacing
@@ -76,6 +78,25 @@ class Report(Record):
         if "failed" in statuses:
             return 1
         return 3 if statuses - {"passed"} else 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    error: BaseException | None  # what stopped the run
+
+    @classmethod
+    def of(cls, status: int, error: BaseException | None, **fields: Any) -> "Outcome":
+        """`status` is that of the checks that were made, and `fields` are the report's."""
+        text: str | None
+        if isinstance(error, KeyboardInterrupt):
+            text, own = "interrupted", 130
+        elif isinstance(error, EdgeshipError):
+            text, own = str(error), error.exit_status
+        else:
+            text, own = (None, status) if error is None else (repr(error), EdgeshipError.exit_status)
+        status = 1 if status == 1 else own
+        return cls(Report(passed=status == 0, exit_status=status, error=text, **fields), error)
 
 
 def read_artifacts(folder: Path) -> list[Artifact]:

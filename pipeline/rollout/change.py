@@ -81,6 +81,7 @@ class Change:
             model=self.model,
             target=self.placement.device.target,
             digest=serving.digest if serving else None,
+            seen=self.before is not None and self.state != "unreachable",
             state=self.state or "outdated",
             error=self.error if self.state else "the command ended before this device was done",
             fault=self.fault,

@@ -78,9 +78,10 @@ class Fleet:
 
         def pass_over(shell: "Shell", change: Change) -> None:
             steps.observe(shell, change)
-            if (objection := shipments[change.placement.artifact].objection) and not change.error:
-                change.error = f"{change.device}: {change.model} is not rolled out, as {objection}"
-                change.fault = "device"
+            shipment = shipments[change.placement.artifact]
+            if shipment.objection and not change.error:
+                change.error = f"{change.device}: {change.model} is not rolled out, as {shipment.objection}"
+                change.fault = "gate" if shipment.has_failed else "device"
 
         waves = self._waves()
         for number, wave in enumerate(waves, 1):

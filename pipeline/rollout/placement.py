@@ -1,12 +1,15 @@
 """Which model goes to which device and port."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..bundle import Bundle
 from ..config import Device, Model, Plan, Problem
 from ..config.fleet import select
+from ..devices.device import DEFAULT_WORKDIR, Address
+from ..errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Shipment:
     image: Path | None = None
     reference: str | None = None
     objection: str | None = None  # why it may not go out
+    has_failed: bool = False  # a validation found it wrong or slow
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def placement_problems(plan: Plan) -> Iterator[Problem]:
         if not select(deployment.devices, [term]) and not deployment.omitted:
             hint = "Write a device's name, a glob or label=value."
             yield Problem(("rollout", "devices", index), f"`{term}` matches no device", hint)
+    yield from _sharing_problems(plan)
     told = set()
     for device in devices.values():
         owners: dict[int, str] = {}
@@ -67,3 +72,20 @@ def placement_problems(plan: Plan) -> Iterator[Problem]:
                     f"{other} and {model.name} would both use port {port} on {device.name}",
                     "Give each model its own `serve.port`, or the device its own `ports`.",
                 )
+
+
+def _sharing_problems(plan: Plan) -> Iterator[Problem]:
+    """A model's state is in the work folder, so a second name for it would undo what the first did."""
+    owners: dict[tuple[Address, PurePosixPath, str], str] = {}
+    for each in placements(plan):
+        device = each.device
+        with suppress(ConfigError):  # a bad address is told elsewhere
+            folder = PurePosixPath((device.workdir or DEFAULT_WORKDIR).removeprefix("~/"))
+            other = owners.setdefault((Address.parse(device.connect), folder, each.model.name), device.name)
+            if other != device.name:
+                yield Problem(
+                    device.path("connect"),
+                    f"{other} and {device.name} would keep {each.model.name} in one folder of one machine",
+                    'Give each its own `connect`, or its own `workdir`, such as "~/edgeship/{name}".',
+                )
+                return

@@ -37,6 +37,7 @@ class FleetEntry(Record):
     model: str
     target: str
     digest: str | None = None  # of what answers on its port
+    seen: bool = False  # whether the device told what it serves; if not, `digest` says nothing
     state: State
     error: str | None = None
     fault: Literal["gate", "device"] | None = None  # which of the two kept it from its version

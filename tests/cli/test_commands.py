@@ -1,7 +1,9 @@
 """The command line, run as a user runs it."""
 
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +111,63 @@ def test_doctor_probes_the_devices(edgeship, tmp_path):
     (tmp_path / "deploy.yaml").write_text("models: {m: {source: {timm: x}}}\n" + foreign)
     result = edgeship("doctor")
     assert (result.status, "armv7" in result.stdout) == (3, True)
+
+
+def test_doctor_probes_the_devices_that_only_a_rollout_uses(edgeship, tmp_path):
+    with socket.socket() as off:
+        off.bind(("127.0.0.1", 0))
+        connect = f"ssh://127.0.0.1:{off.getsockname()[1]}"
+        config = {
+            "models": {"m": {"source": {"timm": "x"}}},
+            "targets": {"t": {"profile": "host"}, "u": {"profile": "host", "validate": False}},
+            "devices": {
+                "spare": {"target": "t", "connect": "local"},
+                "live": {"target": "t", "connect": connect, "timeout_s": 0.3},
+                "trusted": {"target": "u", "connect": connect, "timeout_s": 0.3},
+            },
+            "validate": {"devices": "spare"},
+        }
+        (tmp_path / "deploy.yaml").write_text(json.dumps(config))
+        found = {each["subject"]: each for each in json.loads(edgeship("doctor", "--json").stdout)}
+    assert [found[name]["state"] for name in ("spare", "live", "trusted")] == ["ok", "problem", "problem"]
+    assert "it fits `profile: " in found["spare"]["detail"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["check absent", "check absent --baseline absent", "validate --baseline absent", "rollout --margin 5"],
+)
+def test_a_command_that_cannot_start_leaves_no_earlier_pass(edgeship, tmp_path, command):
+    (tmp_path / "report.json").write_text('{"format": 1, "passed": true, "artifacts": []}')
+    result = edgeship(*command.split(), "--out", ".", "--json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (result.status, report["passed"], json.loads(result.stdout)) == (2, False, report)
+    assert "<error" in (tmp_path / "junit.xml").read_text()
+
+
+@pytest.mark.parametrize("command", ["rollback", "check absent", "diagnose"])
+def test_a_folder_that_can_hold_no_report_is_refused_first(edgeship, tmp_path, command):
+    (tmp_path / "file").touch()
+    result = edgeship(*command.split(), "--out", "file")
+    assert (result.status, result.stderr.startswith("--out file")) == (2, True), result.stderr
+
+
+def test_a_cancelled_job_leaves_its_report(tmp_path):
+    os.mkfifo(tmp_path / "deploy.yaml")
+    process = start("run", cwd=tmp_path)
+    with ThreadPoolExecutor() as pool:
+        ending = pool.submit(Result, process)
+        with (tmp_path / "deploy.yaml").open("w"):  # which waits until the run reads it
+            process.terminate()
+            assert ending.result().status == 130
+    assert json.loads((tmp_path / "build/report.json").read_text())["error"] == "interrupted"
+
+
+def test_a_closed_pipe_is_no_failed_check():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as stdout:
+        assert subprocess.run([sys.executable, "-m", "edgeship", "targets"], stdout=stdout).returncode == 141
 
 
 def test_clearing_the_cache_leaves_other_files(edgeship, tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from xml.etree import ElementTree
 
 import edgeship
 import pytest
+from edgeship.cli.tables import show_report
 from edgeship.devices import Device
 from edgeship.report import Report
 from edgeship.report.baseline import Baseline
@@ -43,6 +45,13 @@ def test_junit_tells_the_models_fault_from_a_devices(folder):
     assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
 
 
+def test_the_terminal_names_the_devices_of_each_fault(folder):
+    report = Report.model_validate_json((folder / "report.json").read_bytes())
+    alike = [report.validations[1].model_copy(update={"device": name}) for name in ("a", "b")]
+    show_report(shown := io.StringIO(), report.model_copy(update={"validations": alike}), None)
+    assert "failed: affine for board on a, b: output `y` failed" in shown.getvalue()
+
+
 def test_the_page_stands_alone_and_names_stay_text(folder):
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
@@ -71,7 +80,10 @@ def test_a_latency_is_held_to_the_baselines(folder, factor, margin, status):
     assert "no latency" in baseline.review(now.model_copy(update={"model": "new"})).warnings[-1]
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 99, "validations": []}'])
+@pytest.mark.parametrize(
+    "content",
+    ["", "[]", '{"format": 1}', '{"format": 99, "validations": []}', '{"format": 1, "validations": []}'],
+)
 def test_a_bad_baseline_is_refused(tmp_path, content):
     (tmp_path / "old.json").write_text(content)
     with pytest.raises(edgeship.ConfigError, match="baseline"):

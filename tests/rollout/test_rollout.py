@@ -4,15 +4,23 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from xml.etree import ElementTree
 
 import pytest
 import yaml
 from edgeship import ConfigError, progress
+from edgeship.cli import fleet_table
 from edgeship.profiles import load_profile
 
 from tests import probes
 from tests.rollout.rig import build, calling, digest_of, kill, serving_port, states, version_at
-from tests.sshd import eventually
+from tests.sshd import eventually, make_key
+
+
+def verdicts(rig):
+    """Those of junit.xml for the fleet's devices, in order."""
+    cases = ElementTree.parse(rig.out / "junit.xml").findall(".//testcase[@classname='fleet.affine']")
+    return [next((each.tag for each in case if each.tag != "system-out"), "passed") for case in cases]
 
 
 def test_waves_take_a_fleet_to_a_version_and_a_second_run_changes_nothing(fleet, version):
@@ -80,6 +88,7 @@ def test_past_max_failures_the_changed_devices_go_back(fleet, version):
             1,
             ["rolled_back", "rolled_back", "failed", "outdated"],
         )
+        assert verdicts(rig) == ["skipped", "skipped", "failure", "skipped"]
         assert f"port {rig.port(2)}" in report.fleet[2].error and "max_failures is 0" in report.warnings[-1]
         old = digest_of(version(1))
         assert [entry.digest for entry in report.fleet] == [old, None, None, old]
@@ -97,9 +106,11 @@ def test_unreachable_devices_are_counted_apart_and_catch_up(fleet, version):
     rig.device(1)["connect"] = f"ssh://127.0.0.1:{serving_port()}"
     report = rig.rollout(version(1))
     assert (report.exit_status, states(report)) == (3, ["updated", "unreachable", "outdated"])
+    assert verdicts(rig) == ["passed", "error", "skipped"]
     rig.config["rollout"]["max_unreachable"] = 1
     report = rig.rollout(version(1))
     assert (report.exit_status, states(report)) == (0, ["current", "unreachable", "updated"])
+    assert verdicts(rig) == ["passed", "skipped", "passed"]
     del rig.device(1)["connect"]
     assert states(rig.rollout(version(1))) == ["current", "updated", "current"]
 
@@ -234,6 +245,22 @@ def test_a_bundle_that_failed_validation_goes_nowhere(fleet, version):
     report = rig.rollout(version(2, is_wrong=True))
     assert (report.exit_status, states(report)) == (1, ["outdated"] * 2)
     assert "it failed on cam-001" in report.fleet[0].error and not rig.workdir(0).exists()
+    assert report.fleet[0].fault == "gate"
+
+
+def test_two_names_for_one_folder_are_refused(fleet, version):
+    rig = fleet(2)
+    rig.device(0)["workdir"], rig.device(1)["workdir"] = "~/shared", "shared/"
+    with pytest.raises(ConfigError, match="cam-000 and cam-001 would keep affine in one folder"):
+        rig.rollout(version(1))
+
+
+def test_a_device_that_told_nothing_is_not_said_to_serve_nothing(fleet, version, tmp_path):
+    rig = fleet(2)
+    rig.device(1)["identity_file"] = str(make_key(tmp_path / "stranger"))
+    report = rig.status(version(1))
+    assert [row[3] for row in fleet_table.rows(report.fleet)] == ["nothing", "?"]
+    assert verdicts(rig) == ["skipped", "error"]
 
 
 def test_the_commands_take_a_pytorch_model_to_a_fleet_and_back(fleet, starter, tmp_path):
@@ -254,6 +281,7 @@ def test_the_commands_take_a_pytorch_model_to_a_fleet_and_back(fleet, starter, t
     assert "devices that would change: 1" in command("rollout", "--dry-run")
     report = json.loads(command("rollout", "--json"))
     assert [each["status"] for each in report["validations"]] == ["passed", "unreachable"]
+    assert ElementTree.parse(tmp_path / "build/junit.xml").getroot().get("errors") == "0"
     digest = report["artifacts"][0]["digest"]
     assert [(e["state"], e["digest"]) for e in report["fleet"]] == [
         ("updated", digest),
