@@ -106,7 +106,8 @@ static void Run(const Launch* launch) {
     }
     for (bool busy = true; busy;) {
       busy = false;
-      for (thread = 0; thread < kThreads; ++thread) {
+      for (int turn = 0; turn < kThreads; ++turn) {
+        thread = block % 2 ? kThreads - 1 - turn : turn;  // both ways, so that a missing barrier shows
         if (!finished[thread]) busy = true, swapcontext(&scheduler, &threads[thread]);
       }
     }

@@ -6,12 +6,14 @@ import re
 import subprocess
 from pathlib import Path
 
+import edgeship
 import numpy as np
 import pytest
 from edgeship.compile.codegen import compile_graph
 from edgeship.compile.cuda.nvrtc import compile_cuda
 from edgeship.compile.machine import Machine
 from edgeship.compile.relax_module import build_module
+from edgeship.convert import convert_module
 from edgeship.devices.machine import has_gpu_driver
 from edgeship.errors import ConfigError
 from edgeship.graph import Graph, ops
@@ -23,6 +25,8 @@ from edgeship.validate import validate
 from elftools.elf.elffile import ELFFile
 
 from tests.compile import families
+from tests.convert import forms
+from tests.convert.harness import Function
 from tests.graphs import write_bundle
 
 CUDA_PROFILES = [name for name in profile_names() if load_profile(name).accelerator]
@@ -196,6 +200,16 @@ def test_the_kernels_match_pytorch_on_a_simulated_gpu(tmp_path, seed, chosen, le
     bundle = write_bundle(tmp_path / "bundle", graph, weights, cases, profile)
     result = agent_check(bundle, simulated_driver(tmp_path, graph, profile))
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_some_forms_of_every_capability_match_pytorch_on_a_simulated_gpu(tmp_path):
+    model, inputs = forms.together(forms.some_of_each())
+    module = Function(model).eval()
+    graph = convert_module(module, inputs, None, None, tmp_path).graph()
+    bundle = edgeship.build(module, inputs, target=NATIVE)
+    result = agent_check(bundle, simulated_driver(tmp_path, graph, load_profile(NATIVE)))
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture(scope="module")

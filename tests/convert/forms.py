@@ -177,3 +177,22 @@ CAPABILITIES = (
     two_tensors, python_scalars, casts, several_results, max_pool3d, avg_pool3d, adaptive_pool3d, squeeze,
     all_and_any, dilated_convolution, transposed_convolution, dilation,
 )  # fmt: skip
+
+
+def some_of_each():
+    steps = {
+        two_tensors: 10, python_scalars: 10, casts: 8, several_results: 3, max_pool3d: 12, avg_pool3d: 12,
+        adaptive_pool3d: 5, squeeze: 4, all_and_any: 10, dilated_convolution: 12, transposed_convolution: 12,
+        dilation: 6,
+    }  # fmt: skip
+    return [capability(step) for capability, step in steps.items()]
+
+
+def together(parts):
+    """Many functions and their inputs as one, so that they share a build."""
+
+    def model(*tensors):
+        remaining = iter(tensors)
+        return [function(*(next(remaining) for _ in inputs)) for function, inputs in parts]
+
+    return model, tuple(tensor for _, inputs in parts for tensor in inputs)
