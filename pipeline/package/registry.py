@@ -1,6 +1,7 @@
 """A connection to one repository of an OCI registry, logged in as the user's Docker is."""
 
 import ipaddress
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import urljoin, urlsplit
 import docker.auth
 import docker.errors
 import requests
+from docker.utils.config import find_config_file, load_general_config
 from oras.auth import TokenAuth
 from oras.auth.utils import get_basic_auth, parse_auth_header
 from oras.provider import Registry
@@ -143,12 +145,18 @@ class Repository(Registry):  # type: ignore[misc]
 def _docker_credentials(host: str) -> dict[str, str]:
     """From Docker's config.json, or from the credential helper that it names."""
     try:
-        found = docker.auth.load_config().resolve_authconfig(host) or {}
-    except (docker.errors.DockerException, docker.credentials.errors.StoreError, ValueError) as error:
+        # Not `load_config`, which fails on an empty entry of any registry, and drops a plain `password`.
+        with warnings.catch_warnings(action="ignore"):  # a missing helper is an error too
+            entry = docker.auth.AuthConfig(load_general_config()).resolve_authconfig(host) or {}
+        found = {key.lower(): value for key, value in entry.items() if value}
+        if "auth" in found:
+            found["username"], found["password"] = docker.auth.decode_auth(found["auth"])
+    except (docker.errors.DockerException, ValueError, TypeError, AttributeError) as error:
         raise ToolError(
-            f"Docker's credentials for {host} cannot be read: {error}\n  Run `docker login {host}`."
+            f"Docker's credentials for {host} cannot be read: {error}\n"
+            f"  Mend {find_config_file()}, or run `docker login {host}`."
         ) from None
-    return {key.lower(): value for key, value in found.items() if value}
+    return found
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:

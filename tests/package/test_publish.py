@@ -78,7 +78,8 @@ def test_only_what_the_registry_lacks_is_sent(registry, images):
 
 
 @pytest.mark.parametrize(
-    ("login", "kept"), [("basic", "file"), ("basic", "helper"), ("token", "file"), ("token", "identity")]
+    ("login", "kept"),
+    [("basic", "file"), ("basic", "plain"), ("basic", "helper"), ("token", "file"), ("token", "identity")],
 )
 def test_dockers_login_is_used(tmp_path, images, docker_config, monkeypatch, login, kept):
     helper = tmp_path / "docker-credential-tests"
@@ -92,7 +93,8 @@ def test_dockers_login_is_used(tmp_path, images, docker_config, monkeypatch, log
         with pytest.raises(ToolError, match="needs a login"):
             push(reference, images["old"])
         right = {
-            "file": {"auths": {registry: {"auth": BASIC}}},
+            "file": {"auths": {registry: {"auth": BASIC}, "other.example": {"auth": ""}}},
+            "plain": {"auths": {registry: {"username": USER, "password": PASSWORD}}},
             "helper": {"credHelpers": {registry: "tests"}},
             "identity": {"auths": {registry: {"identitytoken": REFRESH_TOKEN}}},
         }
@@ -104,6 +106,17 @@ def test_dockers_login_is_used(tmp_path, images, docker_config, monkeypatch, log
             push(reference, images["new"])
         assert "hunter2" not in str(refusal.value) and wrong not in str(refusal.value)
         assert inspect(reference)["Digest"] == images["old"][1]
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", '{"credsStore": "not-installed"}', '{"auths": {"HOST": {"auth": "!"}}}']
+)
+def test_a_docker_config_that_gives_no_login_is_named(tmp_path, images, docker_config, recwarn, text):
+    with running_registry(tmp_path / "registry", "basic") as registry:
+        docker_config.write_text(text.replace("HOST", registry))
+        with pytest.raises(ToolError, match=f"Mend {docker_config}"):
+            push(f"{registry}/a:v1", images["old"])
+    assert not [each for each in recwarn if "docker-credential" in str(each.message)]
 
 
 @pytest.fixture
