@@ -1,7 +1,7 @@
 # A registry and two SSH devices, to try every stage on a laptop. From this folder:
 #   docker compose run --rm edgeship
 #   curl localhost:8001/v2/models/classifier
-#   docker compose down --volumes
+#   docker compose --profile tools down --volumes
 name: edgeship-demo
 
 x-device: &device

@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/. requirements.txt pins edgeship and what your models import. deploy.yaml has:
-#   package: {registry: ghcr.io/OWNER, tag: "${GITHUB_SHA:-dev}"}
+#   package: {registry: ghcr.io/owner-in-lower-case, tag: "${GITHUB_SHA:-dev}"}
 #   devices: {cam-01: {…, identity_file: "${KEYS}/id", known_hosts: "${KEYS}/known_hosts"}}
 name: ship
 on:
