@@ -83,6 +83,11 @@ def kubernetes(request: Request, wave: int | None, namespace: str | None) -> tup
     warnings = []
     if plan.deployment.package.registry is None:
         warnings.append("there is no `package.registry`, so the nodes cannot pull these images")
+    elif unpublished := [" for ".join(key) for key in shipments if artifacts[key].published is None]:
+        warnings.append(
+            f"this build has not published {', '.join(unpublished)}, which the nodes may be unable to pull\n"
+            "  `edgeship publish` pushes what passes validation; give its --out folder to --from."
+        )
     return manifests(plan, shipments, profiles, wave, namespace), warnings
 
 

@@ -1,6 +1,8 @@
 import functools
+import json
 import random
 import re
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -60,7 +62,8 @@ class Project:
         request = Request(
             self.folder / "deploy.yaml", self.folder / "out", None, Selection(**selection), source
         )
-        return operating.kubernetes(request, wave, namespace)[0]
+        text, self.warnings = operating.kubernetes(request, wave, namespace)
+        return text
 
     def nodes(self, count):
         """Each node's name and labels, and the model, target and wave of the pods that are meant for it."""
@@ -126,6 +129,16 @@ def test_there_is_a_pinned_daemon_set_for_each_model_target_and_wave(project):
     assert narrowed == {key: each for key, each in sets.items() if key[1:] == ("server", 2)}
     with pytest.raises(ConfigError, match="gives 3"):
         project.text(project.first, wave=4)
+
+
+def test_an_image_that_was_not_published_is_named(project, tmp_path):
+    report = json.loads((project.first / "report.json").read_text())
+    for artifact in report["artifacts"][1:]:
+        artifact["published"] = f"registry.example/acme/any@{artifact['digest']}"
+    source = shutil.copytree(project.first, tmp_path / "source")
+    (source / "report.json").write_text(json.dumps(report))
+    project.text(source)
+    assert "has not published affine for server, which" in project.warnings[0]
 
 
 def test_each_node_matches_exactly_the_daemon_sets_meant_for_it(project):
