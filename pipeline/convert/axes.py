@@ -88,7 +88,10 @@ def read_trace(subject: Subject, example: Sample, traced: Sequence[Any]) -> Trac
                 raise ConfigError(
                     f"{where}: the model needs `{name}` to equal `{other}`\n  Give them one name."
                 )
-            if other != name:
+            if other != name and declared.is_named:  # the user's name wins
+                replaced |= {old: name for old, new in replaced.items() if new == other} | {other: name}
+                symbols[expression] = sizes.symbol(name)
+            elif other != name:
                 replaced[name] = other
     for symbol, size in symbols.items():
         final = replaced.get(size.name, size.name)

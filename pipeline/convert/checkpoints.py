@@ -19,13 +19,17 @@ _RESAVE = "Where you trust the file, load it, and save it again with `torch.save
 def load_weights(module: torch.nn.Module, path: Path, where: str) -> None:
     own = module.state_dict()
     state = _without_prefixes(_read(path, where), own)
+    # A lazy layer's tensors, and a module's extra state, have no shape or memory to compare.
+    sized = {key: value for key, value in own.items() if _is_sized(value)}
     # One of the names of a tied tensor is enough: safetensors keeps only one.
-    loaded = {own[key].data_ptr() for key in state if key in own}
-    missing = [key for key in own if key not in state and own[key].data_ptr() not in loaded]
+    loaded = {sized[key].data_ptr() for key in state if key in sized}
+    known = {*state, *(key for key, value in sized.items() if value.data_ptr() in loaded)}
+    # Older checkpoints lack this counter, which only training reads.
+    missing = [key for key in own if key not in known and not key.endswith("num_batches_tracked")]
     reshaped = [
         f"{key} is {list(value.shape)}, not {list(own[key].shape)}"
         for key, value in state.items()
-        if key in own and value.shape != own[key].shape
+        if key in sized and value.shape != own[key].shape
     ]
     faults = {"Missing": missing, "Extra": [key for key in state if key not in own], "Wrong shape": reshaped}
     if any(faults.values()):
@@ -36,12 +40,19 @@ def load_weights(module: torch.nn.Module, path: Path, where: str) -> None:
     module.load_state_dict(state, strict=False)
 
 
+def _is_sized(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+
+
 def _some(keys: list[str]) -> str:
     return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
 def _is_state(content: Any) -> bool:
-    return isinstance(content, Mapping) and all(isinstance(v, torch.Tensor) for v in content.values())
+    return isinstance(content, Mapping) and all(
+        isinstance(key, str) and (isinstance(value, torch.Tensor) or key.endswith("_extra_state"))
+        for key, value in content.items()
+    )
 
 
 def _read(path: Path, where: str) -> Mapping[str, torch.Tensor]:

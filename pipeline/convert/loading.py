@@ -33,7 +33,7 @@ def load_model(model: Model) -> LoadedModel:
     with code.active():
         with _seeded():
             opened = open_source(model, code)
-        notes = set_eval_mode(opened.module)
+        notes = opened.notes + set_eval_mode(opened.module)
         if opened.untrained and not model.source.weights:
             notes += (
                 f"the hub has no values for these weights, which are random: {', '.join(opened.untrained)}",

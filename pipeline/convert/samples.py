@@ -43,7 +43,12 @@ def make_subject(model: Model, opened: Opened, code: UserCode) -> Subject:
         for name in known
         if any(name in found for found in arrays.values())
     }
-    axes = {axis.name: _declared_axis(axis) for entry in declared.values() for axis in _dynamic(entry)}
+    named = {axis.name for entry in model.inputs.values() for axis in _dynamic(entry)}
+    axes = {
+        axis.name: _declared_axis(axis, axis.name in named)
+        for entry in declared.values()
+        for axis in _dynamic(entry)
+    }
     for name, found in arrays.items():
         faults = [
             *(
@@ -94,7 +99,7 @@ def _read(
     if isinstance(model.samples, PythonSamples):
         with blamed_on(where, "making the samples"):
             made = code.function(model.samples.python, where)()
-            items = [made] if isinstance(made, Mapping) or is_tensor(made) else list(made)
+            items = [made] if _is_one_sample(opened.module, made) else list(made)
             named = [_as_arrays(_by_argument(opened.module, item)) for item in items]
         if not named:
             problems.append(f"{where}: `{model.samples.python.name}` gives no sample\n  Yield one or more.")
@@ -119,6 +124,19 @@ def _read(
                     f"{where}: {file.name} is not an .npz file of plain arrays ({type(error).__name__})\n"
                     "  Save it with `numpy.savez(FILE, input_name=array)`."
                 )
+
+
+def _is_one_sample(module: torch.nn.Module, made: Any) -> bool:
+    """Several tensors are several samples, unless forward needs more than one argument."""
+    if isinstance(made, tuple) and all(map(is_tensor, made)):
+        return len(_required(module)) > 1
+    return isinstance(made, Mapping) or is_tensor(made)
+
+
+def _required(module: torch.nn.Module) -> list[str]:
+    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    parameters = forward_signature(module).parameters
+    return [name for name, p in parameters.items() if p.default is p.empty and p.kind not in variadic]
 
 
 def _by_argument(module: torch.nn.Module, sample: Any) -> Mapping[str, Any]:
@@ -147,8 +165,7 @@ def _name_problems(model: Model, opened: Opened, names: Sequence[str]) -> Iterat
         elif name in names and name in model.arguments:
             yield f"{model.where(*keys)}: `{name}` is also an input\n  Keep one of the two."
     given = {argument_of(name) for name in places}
-    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    needed = [n for n, p in parameters.items() if p.default is p.empty and p.kind not in variadic]
+    needed = _required(opened.module)
     if not names:
         yield (
             f"{model.where()}: nothing tells what the model's inputs are\n"
@@ -172,9 +189,9 @@ def _dynamic(declared: Input) -> list[DynamicAxis]:
     return [size for size in declared.shape or () if isinstance(size, DynamicAxis)]
 
 
-def _declared_axis(axis: DynamicAxis) -> DeclaredAxis:
+def _declared_axis(axis: DynamicAxis, is_named: bool) -> DeclaredAxis:
     limits = Axis(name=axis.name, min=max(axis.min, 1), max=axis.max, multiple_of=axis.multiple_of)
-    return DeclaredAxis(limits, min_is_stated="min" in axis.model_fields_set)
+    return DeclaredAxis(limits, min_is_stated="min" in axis.model_fields_set, is_named=is_named)
 
 
 def _random_samples(model: Model, declared: Mapping[str, Input]) -> dict[str, dict[str, Any]]:

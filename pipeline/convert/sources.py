@@ -3,9 +3,11 @@
 import importlib
 import inspect
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +31,7 @@ class Opened:
     binding: Binding | None = None  # where the source fixes the call, and so the inputs too
     sample: Sample | None = None
     description: str = ""  # what shapes the model besides its code, attributes and tensors
+    notes: tuple[str, ...] = ()
     untrained: tuple[str, ...] = ()  # weights that the source lacks, and that are therefore random
 
 
@@ -42,11 +45,32 @@ def open_source(model: Model, code: UserCode) -> Opened:
         if path and not path.is_file()
     ]:
         raise ConfigError("\n".join(absent))
+    for key, path in files.items():
+        if path and (kind := _kind_of_archive(path)) not in (key, None):
+            raise ConfigError(f"{model.where('source', key)}: {path.name} {_OTHER_KINDS[kind or '']}")
     with blamed_on(where, "loading the model"):
         opened = _OPENERS[source.kind](model, code)
     if source.weights:
         load_weights(opened.module, source.weights, model.where("source", "weights"))
     return opened
+
+
+_OTHER_KINDS = {
+    "exported": "is an exported program\n  Give it as `source: {exported: FILE}`.",
+    "torchscript": "is TorchScript\n  Give it as `source: {torchscript: FILE}`.",
+    "weights": "is a checkpoint\n  Give it as `weights`, beside a `python` source that builds the model.",
+}
+
+
+def _kind_of_archive(path: Path) -> str | None:
+    """torch writes all three as zip files, often with one suffix."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except (OSError, zipfile.BadZipFile):
+        return None
+    marks = {"archive_format": "exported", "constants.pkl": "torchscript", "data.pkl": "weights"}
+    return next((kind for name, kind in marks.items() if name in names), None)
 
 
 def _python(model: Model, code: UserCode) -> Opened:
@@ -82,7 +106,19 @@ def _exported(model: Model, code: UserCode) -> Opened:
     sample = stored and Sample(
         "the stored example", Binding.of_call(module, stored[0], stored[1] or {}).tensors()
     )
-    return Opened(module, inputs, binding, sample or None)
+    return Opened(module, inputs, binding, sample or None, notes=_training_notes(program))
+
+
+def _training_notes(program: torch.export.ExportedProgram) -> tuple[str, ...]:
+    norms = program.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default)
+    if not any(
+        is_training and mean is not None for _, _, _, mean, _, is_training, *_ in (n.args for n in norms)
+    ):
+        return ()
+    return (
+        "the program was exported in training mode, so its batch norms use each batch's own statistics: "
+        "export `model.eval()` instead",
+    )
 
 
 def _torchscript(model: Model, code: UserCode) -> Opened:

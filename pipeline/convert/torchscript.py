@@ -1,7 +1,9 @@
 """TorchScript modules, which torch.export cannot trace as they are."""
 
+import io
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,19 +20,47 @@ _ARITHMETIC = {
 }
 
 
-def as_traceable(
-    module: torch.nn.Module, binding: Binding, example: Mapping[str, torch.Tensor]
-) -> torch.nn.Module:
-    if not isinstance(module, torch.jit.ScriptModule):
-        return module
-    return _Rebuilt(module, binding, example)
+@contextmanager
+def interpreted(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The model, with TorchScript's own interpreter running its scripts while the exporter watches.
+
+    That follows any control flow, but knows no module paths, and cannot ask for a dynamic size.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        yield _Interpreted(module)
+        return
+    with ExitStack() as stack:
+        for parent in [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]:
+            for name, child in list(parent._modules.items()):
+                if isinstance(child, torch.jit.ScriptModule):
+                    parent._modules[name] = _Interpreted(child)
+                    stack.callback(parent._modules.update, {name: child})
+        yield module
+
+
+class _Interpreted(torch.nn.Module):
+    """Keeps the script out of the exporter's sight, to which its weights are then constants."""
+
+    def __init__(self, script: torch.nn.Module) -> None:
+        super().__init__()
+        # A script that was never saved falls back on its Python source under the exporter, and fails there.
+        saved = io.BytesIO()
+        torch.jit.save(script, saved)
+        vars(self)["script"] = torch.jit.load(io.BytesIO(saved.getvalue()))  # type: ignore[no-untyped-call]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("script"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.jit._fuser.optimized_execution(False):
+            return self.script.forward(*args, **kwargs)
 
 
 class _Built(Exception):
     """Carries the FX module out of PyTorch's converter."""
 
 
-class _Rebuilt(torch.nn.Module):
+class Rebuilt(torch.nn.Module):
     """The script's graph as an FX module, which takes every argument by position."""
 
     def __init__(

@@ -30,7 +30,7 @@ from .refusals import DATA_HINT, refuse
 from .subject import Sample, Subject
 from .substitutes import substituting
 from .symbols import Symbols
-from .torchscript import as_traceable
+from .torchscript import Rebuilt, interpreted
 from .translation import Translator, varies
 from .user_code import describe_failure
 
@@ -73,8 +73,11 @@ def trace(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedPro
 
 def export(subject: Subject, example: Sample, kept: Sequence[int]) -> ExportedProgram:
     """`kept` are the places of the wanted outputs among all that the model returns."""
+    if isinstance(subject.module, torch.jit.ScriptModule):
+        with contextlib.suppress(UnsupportedModelError):
+            return _export(subject, example, kept, rebuild=True)
     try:
-        return _export(subject, example, kept, None)
+        return _export(subject, example, kept)
     except UnsupportedModelError as error:
         if not _needs_values(error.__cause__):
             raise
@@ -88,13 +91,21 @@ def _needs_values(error: BaseException | None) -> bool:
 
 
 def _export(
-    subject: Subject, example: Sample, kept: Sequence[int], recording: Recording | None
+    subject: Subject,
+    example: Sample,
+    kept: Sequence[int],
+    recording: Recording | None = None,
+    rebuild: bool = False,
 ) -> ExportedProgram:
     tensors = {spec.name: to_tensor(example.tensors[spec.name]) for spec in subject.inputs}
     # The exporter's own check of named ranges refuses many that hold; `axes.py` checks them instead.
     dynamic = tuple([Dim.AUTO if isinstance(size, str) else None for size in s.shape] for s in subject.inputs)
-    with _tracing(subject):
-        flat = _Flat(subject, as_traceable(subject.module, subject.binding, tensors), kept, recording)
+    with _tracing(subject), contextlib.ExitStack() as stack:
+        if rebuild:
+            model: torch.nn.Module = Rebuilt(subject.module, subject.binding, tensors)
+        else:
+            model = stack.enter_context(interpreted(subject.module))
+        flat = _Flat(subject, model, kept, recording)
         shapes = (dynamic,) if subject.axes else None
         return torch.export.export(flat, tuple(tensors.values()), dynamic_shapes=shapes, strict=False)
 
@@ -117,6 +128,8 @@ def _tracing(subject: Subject) -> Iterator[None]:
         raise
     except Exception as error:
         hint = "Change that code so that `torch.export.export` accepts the model."
+        if subject.axes and any(isinstance(m, torch.jit.ScriptModule) for m in subject.module.modules()):
+            hint = "This TorchScript may need fixed sizes. Fix the axes, or give the model's Python source."
         if _needs_values(error):
             hint = f"A branch or a shape there depends on the data. {DATA_HINT}"
         raise UnsupportedModelError(

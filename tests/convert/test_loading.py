@@ -15,7 +15,7 @@ from edgeship.convert import convert_model, load_model
 from edgeship.errors import ConfigError
 from torch import nn
 
-from tests.convert.harness import Converted, assert_like_eager, randn
+from tests.convert.harness import Converted, assert_like_eager, check, randn
 
 MODEL = """
 from pathlib import Path
@@ -191,6 +191,46 @@ def test_checkpoints_that_do_not_fit(project, content, message):
         load(project, source={"python": "model.py:build", "weights": "w.pt"})
 
 
+LAYERS = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LazyLinear(2), nn.BatchNorm1d(2))
+
+    def get_extra_state(self):
+        return {}
+
+    def set_extra_state(self, state):
+        self.note = state["note"]
+"""
+
+
+def test_a_checkpoint_that_pytorch_loads_strictly_is_accepted(project):
+    (project / "layers.py").write_text(LAYERS)
+    state = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).state_dict() | {"_extra_state": {"note": 4}}
+    del state["1.num_batches_tracked"]
+    torch.save(state, project / "w.pt")
+    settings = {"samples": None, "inputs": {"input": {"shape": [1, 3]}}}
+    module = load(project, source={"python": "layers.py:Net", "weights": "w.pt"}, **settings).subject.module
+    assert (module.note, module[0].bias.tolist()) == (4, state["0.bias"].tolist())
+
+
+def test_a_file_of_another_kind_is_named_for_what_it_is(project):
+    torch.save({}, project / "w.pt")
+    torch.export.save(torch.export.export(nn.ReLU(), (randn(2),)), project / "m.pt2")
+    with pytest.raises(ConfigError, match=r"w\.pt is a checkpoint"):
+        load(project, source={"exported": "w.pt"})
+    with pytest.raises(ConfigError, match=r"m\.pt2 is an exported program"):
+        load(project, source={"torchscript": "m.pt2"})
+
+
+def test_a_tuple_is_one_sample_where_forward_needs_all_of_it(project):
+    (project / "pair.py").write_text("from torch import nn, ones\ndef pair():\n    return ones(2), ones(2)\n")
+    loaded = load(project, source={"python": "pair.py:nn.MSELoss"}, samples={"python": "pair.py:pair"})
+    assert [list(sample.tensors) for sample in loaded.subject.samples] == [["input", "target"]]
+
+
 class Stored(nn.Module):
     def __init__(self):
         super().__init__()
@@ -211,6 +251,46 @@ def test_an_exported_program_brings_its_example_and_axes(project):
     assert (result.summary.cases[0].name, result.graph.axes[0].max) == ("the stored example", 6)
     assert_like_eager(result.run, lambda x: module(x, 3.0), randn(5, 3))
     assert load(project, **settings).fingerprint == load(project, **settings).fingerprint
+
+
+def test_a_program_from_training_mode_gets_a_note(project):
+    torch.export.save(torch.export.export(Stored(), (randn(2, 3),)), project / "m.pt2")
+    assert "training mode" in load(project, source={"exported": "m.pt2"}, samples=None).subject.notes[0]
+
+
+@pytest.mark.parametrize("named", ["input1", "input2"])
+def test_naming_a_stored_axis_once_names_it_everywhere(project, named):
+    shapes = ({0: torch.export.Dim("n")},) * 2
+    program = torch.export.export(nn.Bilinear(3, 3, 1), (randn(2, 3), randn(2, 3)), dynamic_shapes=shapes)
+    torch.export.save(program, project / "m.pt2")
+    inputs = {named: {"shape": [{"name": "batch", "max": 4}, 3]}}
+    signature = converted(
+        project, source={"exported": "m.pt2"}, samples=None, inputs=inputs
+    ).summary.signature
+    assert [spec.shape for spec in signature.inputs] == [("batch", 3)] * 2
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gru = nn.Conv1d(3, 3, 1), nn.GRU(4, 4)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x, padding: torch.Tensor | None = None):
+        for part in x.split(1):
+            x = x + self.conv(part)
+        x = self.layer(self.gru(x)[0], src_key_padding_mask=padding)
+        return self.attention(x, x, x, key_padding_mask=padding)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_scripts_with_control_flow_alone_and_inside_a_model(tmp_path):
+    torch.manual_seed(0)
+    script, x = torch.jit.script(Scripted().eval()), randn(2, 3, 4)
+    script.save(tmp_path / "m.pt")
+    check(torch.jit.load(tmp_path / "m.pt"), x, torch.tensor([[0, 0, 1], [0, 1, 0]]).bool())
+    check(nn.Sequential(torch.jit.trace(nn.Conv1d(3, 3, 1), x), nn.ReLU(), script).eval(), x)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .registry import require, rewrites
@@ -67,6 +69,52 @@ def batch_norm_with_reserve(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     results = batch_norm_with_update(x, weight, bias, mean, variance, True, momentum, epsilon)
     return *results[:3], x.new_zeros(0, dtype=torch.uint8), *results[3:]
+
+
+@rewrites("_convolution")
+def traced_convolution(*arguments: Any) -> Any:
+    """The last four arguments choose among GPU kernels."""
+    return aten.convolution(*arguments[:-4])
+
+
+@rewrites("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, weight: Tensor, bias: Tensor,
+    out_weight: Tensor, out_bias: Tensor, mask: Tensor | None = None, need_weights: bool = True,
+    average: bool = True, mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Like the next, a fused kernel that TorchScript files hold. It hides wherever the mask is not 0."""
+    query, key, value = (
+        torch.unflatten(F.linear(*operands), 2, (heads, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    scores = query @ key.mT * (width // heads) ** -0.5
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask).bool(), -torch.inf)
+    shares = scores.softmax(3)
+    result = F.linear((shares @ value).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, shares.mean(1) if average else shares
+
+
+@rewrites("_transformer_encoder_layer_fwd")
+def encoder_layer(
+    x: Tensor, width: int, heads: int, weight: Tensor, bias: Tensor, out_weight: Tensor, out_bias: Tensor,
+    use_gelu: bool, norm_first: bool, epsilon: float, scale1: Tensor, shift1: Tensor, scale2: Tensor,
+    shift2: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor,
+    mask: Tensor | None = None, mask_type: int | None = None,
+) -> Tensor:  # fmt: skip
+    def attend(x: Tensor) -> Tensor:
+        weights = (weight, bias, out_weight, out_bias)
+        return multi_head_attention(x, x, x, width, heads, *weights, mask, mask_type=mask_type)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        hidden = F.linear(x, weight1, bias1)
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), weight2, bias2)
+
+    for block, scale, shift in ((attend, scale1, shift1), (feed, scale2, shift2)):
+        norm = partial(F.layer_norm, normalized_shape=(width,), weight=scale, bias=shift, eps=epsilon)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
 
 
 @rewrites("native_dropout")
