@@ -202,7 +202,11 @@ def _validate(plan: Plan, request: Request, run: _Run) -> None:
         image = None if packaged is None else run.out / packaged
         is_wanted = job.target not in run.unvalidated
         tasks += (Task(run.bundles[key], reach(device), image, is_wanted) for device in job.devices)
-    review = request.baseline.review if request.baseline else None
+
+    def review(result: Validation) -> Validation:
+        result = shipping.excuse_live_server(plan, result)
+        return request.baseline.review(result) if request.baseline else result
+
     validate_all(tasks, run.validations, jobs=request.jobs, arrays=run.out / FAILED_ARRAYS, review=review)
 
 

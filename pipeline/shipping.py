@@ -20,6 +20,17 @@ def fleet_of(plan: Plan, artifacts: Mapping[Key, Artifact], jobs: int | None) ->
     return Fleet(plan, reach, {key: _digest(artifact) for key, artifact in artifacts.items()}, jobs)
 
 
+def excuse_live_server(plan: Plan, result: Validation) -> Validation:
+    """The version in service takes a share of the device, so beside it a missed budget only warns."""
+    may_warn = "rollout" in plan.stages and not plan.deployment.rollout.enforce_latency
+    if not (
+        may_warn and result.is_only_slow and fleet_of(plan, {}, 1).is_serving(result.model, result.device)
+    ):
+        return result
+    warnings = (*result.warnings, f"{result.error}, beside a live server")
+    return result.model_copy(update={"passed": True, "status": "passed", "error": None, "warnings": warnings})
+
+
 def shipments(
     plan: Plan,
     folder: Path,

@@ -48,6 +48,16 @@ class Fleet:
     def exit_status(self) -> int:
         return exit_status(self.entries, self._settings.max_unreachable)
 
+    def is_serving(self, model: str, device: str) -> bool:
+        """False too where the device cannot tell, or is not one of the rollout's."""
+        from .shell import Shell
+
+        for change in self._changes:
+            if (change.model, change.device) == (model, device):
+                with suppress(DeviceError), closing(Shell(self._reach(change.placement.device))) as shell:
+                    return look(shell, model).serving is not None
+        return False
+
     def survey(self) -> None:
         listed = set()
 

@@ -56,3 +56,10 @@ class Validation(Record):
     machine: str | None = None  # what the device says that it is
     bundle_digest: str | None = None
     versions: dict[str, str] = {}  # of the tools that built the bundle  # noqa: RUF012
+
+    @property
+    def is_only_slow(self) -> bool:
+        """Every output is right, and the latency is over its budget."""
+        if self.latency_ms is None or self.max_latency_ms is None:
+            return False
+        return all(each.passed for each in self.outputs) and self.latency_ms.p50 > self.max_latency_ms

@@ -133,14 +133,18 @@ def test_a_server_that_dies_during_the_soak_undoes_the_rollout(fleet, version):
     assert states(rig.rollout(version(2))) == ["updated"] * 2
 
 
-def test_a_missed_budget_only_warns_beside_a_live_server(fleet, version):
+@pytest.mark.parametrize("is_validated", [False, True])
+def test_a_missed_budget_only_warns_beside_a_live_server(fleet, version, is_validated):
     rig, slow = fleet(), version(2, max_latency_ms=1e-9)
+    rig.config["targets"]["board"]["validate"] = is_validated
     alone = rig.rollout(slow)
-    assert (alone.exit_status, rig.versions()) == (1, [None]) and "max_latency_ms" in alone.fleet[0].error
+    assert (alone.exit_status, rig.versions()) == (1, [None])
+    assert "max_latency_ms" in (alone.validations if is_validated else alone.fleet)[0].error
     rig.rollout(version(1))
     rig.config["rollout"]["enforce_latency"] = True
     assert (rig.rollout(slow).exit_status, rig.versions()) == (1, [1])
     rig.config["rollout"]["enforce_latency"] = False
+    assert rig.rollout(version(3, is_wrong=True, max_latency_ms=1e-9)).exit_status == 1
     beside = rig.rollout(slow)
     assert (beside.passed, rig.versions()) == (True, [2]) and "live server" in beside.fleet[0].warnings[0]
 
