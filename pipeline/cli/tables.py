@@ -22,7 +22,7 @@ _Row = Sequence[str]
 _GAP = "   "
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _COLOURS = {"passed": "green", "ok": "green", "skipped": "yellow", "note": "yellow"}
-_PROVEN = {"hardware": "hardware", "emulation": "emulation", "compiled": "nothing"}
+_PROVEN = {"hardware": "run on hardware", "emulation": "run under emulation", "compiled": "only compiled"}
 _MAX_PASSED_OUTPUTS = 8
 _MAX_DEVICES = 6
 
@@ -128,7 +128,7 @@ def show_plan(stream: TextIO, plan: dict[str, Any]) -> None:
 
 def show_profiles(stream: TextIO, profiles: Sequence["Profile"]) -> None:
     rows = ((p.name, p.architecture, _PROVEN[p.proven], p.description) for p in profiles)
-    show_table(stream, ("profile", "architecture", "has run on", "for"), rows)
+    show_table(stream, ("profile", "architecture", "has been", "for"), rows)
 
 
 def show_findings(stream: TextIO, findings: Sequence["Finding"]) -> None:
