@@ -20,11 +20,14 @@
 
 using uchar = unsigned char;
 struct alignas(16) float4 { float x, y, z, w; };
-struct int4 { int x, y, z, w; };
-struct longlong4 { long long x, y, z, w; };
 static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-static int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
-static longlong4 make_longlong4(long long x, long long y, long long z, long long w) { return {x, y, z, w}; }
+#define INDEX_VECTOR(name, T)    \
+  struct name { T x, y, z, w; }; \
+  static name make_##name(T x, T y, T z, T w) { return {x, y, z, w}; }
+INDEX_VECTOR(int4, int)
+INDEX_VECTOR(uint4, unsigned)
+INDEX_VECTOR(longlong4, long long)
+INDEX_VECTOR(ulonglong4, unsigned long long)
 template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a > b ? a : b; }
 
