@@ -17,8 +17,6 @@ from .outputs import as_tensor
 from .subject import Sample, Subject
 from .user_code import describe_failure
 
-STATE_HINT = "Pass the state in as an input, and return its new value as an output."
-
 
 def run_eagerly(subject: Subject, sample: Sample) -> Any:
     inputs = {name: to_tensor(tensor) for name, tensor in sample.tensors.items()}
@@ -80,15 +78,6 @@ def _agrees(got: Array, want: Array) -> bool:
     got, want = got.astype(np.float64), want.astype(np.float64)
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     return np.allclose(got, want, 1e-3 * slack, min(1e-3, 1e-4 * scale) * slack, equal_nan=True)
-
-
-def check_repeatable(subject: Subject, first: Case, outputs: Mapping[str, str]) -> None:
-    """State in Python attributes, and random numbers from outside torch, are invisible to tracing."""
-    if name := first_difference(record(subject, subject.samples[0], outputs).outputs, first.outputs):
-        raise UnsupportedModelError(
-            f"{subject.where()}: two calls with the same inputs give different values of `{name}`, "
-            f"so the model keeps state or draws random numbers\n  {STATE_HINT}"
-        )
 
 
 def weak_checks(subject: Subject, graph: Graph, cases: Sequence[Case]) -> Iterator[str]:

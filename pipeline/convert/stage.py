@@ -24,6 +24,7 @@ from .loading import LoadedModel
 from .naming import leaves
 from .outputs import select_outputs
 from .samples import misfits
+from .state import check_stateless
 from .subject import Sample, Subject, set_eval_mode
 from .symbols import Symbols
 from .tracing import lower, trace, traced_inputs
@@ -98,7 +99,7 @@ def _convert(subject: Subject, directory: Path) -> Conversion:
             traced = read_trace(subject, example, traced_inputs(program))
             subject = traced.subject
             lowered = lower(subject, program, Symbols(traced.symbols), example, list(outputs))
-        references.check_repeatable(subject, cases[0], outputs)
+        check_stateless(subject, cases[0], outputs)
         _check_types(subject, lowered.graph, cases[0])
         with progress.step("checking the dynamic axes") if subject.axes else contextlib.nullcontext():
             proof = RangeProof(traced, lowered.graph, lowered.weights, outputs)

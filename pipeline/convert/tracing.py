@@ -25,8 +25,9 @@ from .dtypes import as_real, dtype_name, is_plain, to_array, to_tensor
 from .fixed_values import Recording, Replaying
 from .naming import leaves
 from .outputs import as_tensor
-from .references import STATE_HINT, run_eagerly
+from .references import run_eagerly
 from .refusals import DATA_HINT, refuse
+from .state import STATE_HINT
 from .subject import Sample, Subject
 from .substitutes import substituting
 from .symbols import Symbols

@@ -111,6 +111,39 @@ def test_state_between_calls_is_refused(count):
         convert(Counting(count), randn(2))
 
 
+class Remembering(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.calls, self.last = step, 0, None
+        self.register_buffer("peak", torch.zeros(2))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.step(self, x)
+
+
+def _smooths(self, x):
+    self.last = x if self.last is None else (self.last + x) / 2
+    return self.last
+
+
+def _follows_the_peak(self, x):
+    self.peak = torch.maximum(self.peak, x.abs())
+    return x / self.peak
+
+
+@pytest.mark.parametrize("step", [_smooths, _follows_the_peak, lambda self, x: x if self.calls < 50 else -x])
+def test_state_that_one_input_leaves_at_rest_is_refused(step):
+    with pytest.raises(UnsupportedModelError, match="keeps state"):
+        convert(Remembering(step), randn(2))
+
+
+def test_a_count_that_shapes_no_output_is_no_state():
+    module = Remembering(lambda self, x: -x)
+    assert_like_eager(convert(module, randn(2)).run, module, randn(2, seed=1))
+    assert module.calls < 50
+
+
 def test_a_dynamic_batch_from_a_batch_of_one():
     module = nn.Sequential(nn.Conv1d(2, 3, 3), nn.Flatten(), nn.Linear(9, 2)).eval()
     converted = convert(module, randn(1, 2, 5), dynamic_shapes=({0: Dim("batch", min=1, max=8)},))
