@@ -132,6 +132,8 @@ def _explain(path: KeyPath, error: ErrorDetails) -> tuple[str, str]:
         return f"{_show(value)} is not a choice here", suggest(str(value), choices, "Choices")
     if kind == "too_short":
         return "this list is empty", "Fill it, or remove the key."
+    if path[2:3] == ("inputs",) and path[-2] == "shape" and isinstance(path[-1], int):
+        return f"{_show(value)} is not a size", "Give a number, or an axis: {name: batch, min: 1, max: 8}."
     expected = _EXPECTED.get(kind.partition("_")[0])
     if expected and kind.endswith(("_type", "_parsing", "_number", "_from_float")):
         hint = f"Keys here: {', '.join(_keys_at(path))}." if kind == "model_type" else ""

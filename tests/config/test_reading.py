@@ -253,3 +253,8 @@ def test_the_schema_takes_real_files_and_refuses_unknown_keys():
     for text in [FULL, *(file.read_text() for file in files)]:
         validator.validate(yaml.safe_load(text))
     assert not validator.is_valid(yaml.safe_load(FULL.replace("top_k", "topk")))
+
+
+@pytest.mark.parametrize("size", ["-1", "batch", "null"])
+def test_another_tools_spelling_of_a_dynamic_axis_gets_ours(write, size):
+    assert "or an axis: {name: batch" in error_of(write(FULL.replace("}, 224]", f"}}, {size}]")))
