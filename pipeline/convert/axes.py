@@ -116,7 +116,7 @@ def _constant_axis(where: str, input_name: str, declared: DeclaredAxis, size: in
         return [f"the axis {axis.name} is fixed at {size}: the model allows no other size"]
     raise UnsupportedModelError(
         f"{where}: the axis `{axis.name}` of `{input_name}` cannot be dynamic: the model fixes it at {size}\n"
-        "  Look for a constant in a reshape, `int()` or `len()` of the size, or a loop over it; "
+        "  Look for a constant in a reshape, a tensor of that size, `int()` of it, or a loop over it; "
         "or make the axis fixed."
     )
 
