@@ -95,6 +95,15 @@ def convolutions(sheet, count=8):
         sheet.expect(label, got, (want * s + b).relu())
 
 
+def wide_padding(sheet):
+    """Most taps of most tiles see only padding, and the outermost results see nothing else."""
+    gap = sheet.random.randint(4, 9)
+    node, x = sheet.tensor(sheet.maybe_dynamic(2), 16, 7, 11)
+    weight, w = sheet.tensor(20, 16, 3, 3, fixed=True)
+    got = ops.conv(node, weight, [1, 1], [(3 * gap, 3 * gap), (gap, gap)], [gap, gap])
+    sheet.expect(f"conv of dilation {gap}", got, F.conv2d(x, w, None, 1, (3 * gap, gap), gap))
+
+
 def matmuls(sheet, count=6):
     pick = sheet.random
     for turn in range(count):
@@ -270,7 +279,7 @@ def halves(sheet):
         sheet.expect(f"bits to {dtype}", ops.cast(node, dtype), between.to(x.dtype))
 
 
-SHAPED = [convolutions, matmuls, attention, reductions, pooling, movement, orders]
+SHAPED = [convolutions, matmuls, attention, reductions, pooling, movement, orders, wide_padding]
 FAMILIES = [*SHAPED, arithmetic, halves]
 
 

@@ -51,6 +51,15 @@ def test_winograd_serves_wide_3x3_convolutions_of_stride_1(stride, uses_winograd
     assert ("winograd_output" in families_in(program)) == uses_winograd
 
 
+@pytest.mark.parametrize("profile", ["x86-64-v3", "cuda-sm80"])
+def test_a_weight_that_is_used_again_is_packed_once(profile):
+    x, weight = ops.input("x", [1, 64], "float32"), ops.weight("w", [64, 64], "float32")
+    state = x
+    for _ in range(3):
+        state = relu(ops.matmul(state, ops.permute(weight, [1, 0])))
+    assert [each.weights for each in program_of([x], state, profile).parameters] == [("w",)]
+
+
 def test_heads_are_split_and_joined_without_a_copy():
     x = ops.input("x", [1, 32, 64], "float32")
 

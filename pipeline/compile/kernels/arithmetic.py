@@ -41,6 +41,10 @@ def every(conditions: Sequence[Value]) -> Value:
     return reduce(operator.and_, conditions)
 
 
+def some(conditions: Sequence[Value]) -> Value:
+    return reduce(operator.or_, conditions)
+
+
 def _wrapping(operation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     """TVM tells LLVM that wide integers never overflow, so they are computed wider still and cut back."""
 

@@ -1,11 +1,11 @@
 """The passes that take a converted graph to one that kernels can compute, in their order."""
 
-from ...graph import Graph
+from ...graph import Graph, ops
 from ..machine import Machine
 from .choose_kernels import choose_kernels
 from .collect_guards import collect_guards
 from .fold_batch_norm import fold_batch_norm
-from .simplify import simplify
+from .simplify import merge_repeats, simplify
 from .transpose_early import transpose_early
 
 
@@ -15,4 +15,6 @@ def optimise(graph: Graph, machine: Machine) -> Graph:
     graph = transpose_early(graph, machine)
     graph = simplify(graph)
     graph = fold_batch_norm(graph)
-    return choose_kernels(graph, machine)
+    graph = choose_kernels(graph, machine)
+    # Each use of a shared weight has packed it again. Merged elementwise work would have to be stored.
+    return merge_repeats(graph, but=ops.ELEMENTWISE)

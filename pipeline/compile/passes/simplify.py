@@ -1,17 +1,24 @@
 """Merge chains of views, and compute what the model repeats only once."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from ...graph import Graph, Node, ops
 
 
 def simplify(graph: Graph) -> Graph:
+    return merge_repeats(graph.rewrite(lambda node, _: _merge_views(node)))
+
+
+def merge_repeats(graph: Graph, *, but: Collection[str] = ()) -> Graph:
+    """The operations in `but` stay apart, and do not keep what follows them from merging."""
     first: dict[Hashable, Node] = {}
+    equal: dict[Node, Node] = {}
 
     def rule(node: Node, _: Node) -> Node:
-        node = _merge_views(node)
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
-        return first.setdefault((node.op, node.inputs, node.shape, node.dtype, repr(node.attrs)), node)
+        key = node.op, tuple(equal[x] for x in node.inputs), node.shape, node.dtype, repr(node.attrs)
+        equal[node] = first.setdefault(key, node)
+        return node if node.op in but else equal[node]
 
     return graph.rewrite(rule)
 
