@@ -1,7 +1,7 @@
 """Finds state in Python attributes, and random numbers from outside torch. Tracing sees neither."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -39,6 +39,18 @@ def check_stateless(subject: Subject, first: Case, outputs: Mapping[str, str]) -
                 repeat()
             finally:
                 setattr(part, name, count)
+
+
+@contextlib.contextmanager
+def keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """What forward() assigns while it is traced has no values, and torch 2.9 leaves some of it behind."""
+    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)
 
 
 def _other(x: torch.Tensor) -> torch.Tensor:

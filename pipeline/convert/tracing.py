@@ -27,7 +27,7 @@ from .naming import leaves
 from .outputs import as_tensor
 from .references import run_eagerly
 from .refusals import DATA_HINT, refuse
-from .state import STATE_HINT
+from .state import STATE_HINT, keeping_attributes
 from .subject import Sample, Subject
 from .substitutes import substituting
 from .symbols import Symbols
@@ -101,7 +101,7 @@ def _export(
     tensors = {spec.name: to_tensor(example.tensors[spec.name]) for spec in subject.inputs}
     # The exporter's own check of named ranges refuses many that hold; `axes.py` checks them instead.
     dynamic = tuple([Dim.AUTO if isinstance(size, str) else None for size in s.shape] for s in subject.inputs)
-    with _tracing(subject), contextlib.ExitStack() as stack:
+    with _tracing(subject), keeping_attributes(subject.module), contextlib.ExitStack() as stack:
         if rebuild:
             model: torch.nn.Module = Rebuilt(subject.module, subject.binding, tensors)
         else:
