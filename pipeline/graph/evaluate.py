@@ -106,7 +106,7 @@ def _pad(shape: tuple[int, ...], x: Array, value: Array, padding: Any) -> Array:
     return result
 
 
-def _dilate(shape: tuple[int, ...], x: Array, value: Array, strides: tuple[int, ...]) -> Array:
+def _dilate(shape: tuple[int, ...], x: Array, strides: tuple[int, ...], value: float) -> Array:
     result = np.full(shape, value, x.dtype)
     result[tuple(slice(None, None, stride) for stride in strides)] = x
     return result

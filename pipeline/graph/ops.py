@@ -211,7 +211,8 @@ def dilate(x: Node, strides: Sequence[int], value: Scalar = 0) -> Node:
     shape = [
         0 if size == 0 else (size - 1) * stride + 1 for size, stride in zip(x.shape, strides, strict=True)
     ]
-    return _node("dilate", (x, constant(value, x.dtype)), shape, x.dtype, strides=tuple(strides))
+    value = constant(value, x.dtype).attrs["value"]  # an attribute, since it becomes part of the kernel
+    return _node("dilate", (x,), shape, x.dtype, strides=tuple(strides), value=value)
 
 
 def _indexed_shape(op: str, x: Node, indices: Sequence[Node]) -> Shape:

@@ -182,9 +182,10 @@ def movement(sheet):
     sheet.expect(
         "pad", ops.pad(swapped, [(1, 0), (0, 2), (3, 1)], 1.5), F.pad(t, [3, 1, 0, 2, 1, 0], value=1.5)
     )
-    spread = torch.full((37, 3, 3 * x.shape[1] - 2), -2.0)
-    spread[::2, :, ::3] = t
-    sheet.expect("dilate", ops.dilate(swapped, [2, 1, 3], -2), spread)
+    for filler in (-2.0, 0.5):  # which must not share a kernel
+        spread = torch.full((37, 3, 3 * x.shape[1] - 2), filler)
+        spread[::2, :, ::3] = t
+        sheet.expect(f"dilate with {filler}", ops.dilate(swapped, [2, 1, 3], filler), spread)
     index, i = sheet.tensor(2, 3, dtype="int64", values=[18, 0, 4, 4, -5, 99])
     sheet.expect("gather", ops.gather(swapped, [index]), t[i.clamp(0, 18)])
     added = t.index_put((i.clamp(0, 18),), t[i.clamp(0, 18)], accumulate=True)

@@ -30,4 +30,4 @@ def test_dilate_runs_eagerly():
 
 def test_dilate_stays_one_operation():
     graph = convert(lambda x: dilate(x, (2,), -1.5), torch.ones(3)).graph
-    assert [node.op for node in graph.nodes()] == ["input", "constant", "dilate"]
+    assert [node.op for node in graph.nodes()] == ["input", "dilate"]

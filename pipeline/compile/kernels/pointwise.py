@@ -78,12 +78,12 @@ class _Tensor:
 def dilate(kernel: Kernel) -> None:
     """TVM's own dilate, on an input in row-major order."""
     node = kernel.node
-    source, filler = node.inputs
+    (source,) = node.inputs
     memory, _ = kernel.address(source, [Index()] * source.rank)
     stored = stored_as(node.dtype)
     tensor = _Tensor([size_expr(size, current().axes) for size in source.shape], stored, memory)
     dilated = topi.nn.dilate(
-        tensor, node.attrs["strides"], casts.constant(filler.attrs["value"], node.dtype).literal
+        tensor, node.attrs["strides"], casts.constant(node.attrs["value"], node.dtype).literal
     ).op
 
     def visit(indices: Indices) -> None:

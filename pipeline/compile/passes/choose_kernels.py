@@ -56,7 +56,7 @@ def _lower(node: Node, machine: Machine) -> Node:
         case op if op in kernels:
             return kernels[op](node, machine)
         case "dilate" if (source := compact(node.inputs[0], row_major(node.rank))) is not node.inputs[0]:
-            return replace(node, inputs=(source, node.inputs[1]))
+            return replace(node, inputs=(source,))
         case "softmax" if not _are_rows(node.inputs[0], {node.attrs["axis"]}):
             return expand.softmax(node)
         case "normalize" if not _are_rows(node.inputs[0], set(node.attrs["axes"])):
