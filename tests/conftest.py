@@ -1,6 +1,7 @@
 """What every test shares."""
 
 import os
+import signal
 
 import platformdirs
 import pytest
@@ -9,6 +10,9 @@ import pytest
 os.environ["EDGESHIP_CACHE"] = os.environ.get("EDGESHIP_TEST_CACHE") or str(
     platformdirs.user_cache_path("edgeship-tests")
 )
+
+# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
