@@ -28,15 +28,17 @@ def _table(header: str, rows: list[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
 
 
-def _ratio(first: Bundle, second: Bundle, *inputs: tuple[torch.Tensor, ...]) -> tuple[str, ...]:
+def _ratio(
+    first: Bundle, second: Bundle, *inputs: tuple[torch.Tensor, ...], threads: tuple[int, int] = (1, 1)
+) -> tuple[str, ...]:
     with ExitStack() as stack:
         contenders = {}
-        for name, bundle, tensors in zip("ab", (first, second), inputs, strict=True):
+        for name, bundle, tensors, count in zip("ab", (first, second), inputs, threads, strict=True):
             named = {
                 spec.name: x.numpy()
                 for spec, x in zip(bundle.manifest.signature.inputs, tensors, strict=True)
             }
-            session = stack.enter_context(edgeship.connect(bundle, "local", threads=1))
+            session = stack.enter_context(edgeship.connect(bundle, "local", threads=count))
             contenders[name] = engines.edgeship_engine(session, named)
         a, b = take_turns(contenders).values()
     return str(a), str(b), f"{a.median_ms / b.median_ms:.2f}"
@@ -48,6 +50,7 @@ def _shapes() -> str:
     static, static_eight = edgeship.build(model, one), edgeship.build(model, eight)
     dynamic = edgeship.build(model, eight, dynamic_shapes=[{0: Dim("batch", min=1, max=8)}])
     rows = [
+        ("ResNet-18, one thread : two", *_ratio(static, static, one, one, threads=(1, 2))),
         ("ResNet-18, batch 8 : batch 1", *_ratio(static_eight, static, eight, one)),
         ("ResNet-18 at batch 1, dynamic : static", *_ratio(dynamic, static, one, one)),
         ("ResNet-18 at batch 8, dynamic : static", *_ratio(dynamic, static_eight, eight, eight)),
