@@ -17,7 +17,7 @@ _ROOT = Path(__file__).parent.parent
 _EDGESHIP = Path(sys.executable).with_name("edgeship")
 _LOAD_MODEL = "import torch, runpy; runpy.run_path('examples/classifier.py')['build']()"
 # What is built once for each architecture, and kept from one model to the next.
-_RUNTIME = ("runtime", "agent", "zig")
+_RUNTIME = ("entries/runtime", "entries/agent", "entries/http", "zig")
 
 
 def _seconds(*command: str | Path, repeats: int = 1, cache: Path | None = None) -> float:
@@ -35,8 +35,7 @@ def report() -> str:
         out, cache = Path(scratch) / "out", Path(scratch) / "cache"
         _seconds(_EDGESHIP, "compile", "--out", out)
         for kind in _RUNTIME:
-            if (store.cache_root() / kind).exists():
-                shutil.copytree(store.cache_root() / kind, cache / kind)
+            shutil.copytree(store.cache_root() / kind, cache / kind)
 
         def run(stage: str, *options: str, repeats: int = 1) -> float:
             return _seconds(_EDGESHIP, stage, "--out", out, *options, repeats=repeats, cache=cache)
