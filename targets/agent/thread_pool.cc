@@ -6,9 +6,13 @@
 #include <tvm/runtime/c_backend_api.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
+#include <cstdlib>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -18,7 +22,7 @@ namespace edgeship {
 namespace {
 
 // A flag that one thread waits for: by spinning across the gap between two kernels, and then asleep.
-class alignas(128) Signal {
+class Signal {
  public:
   void Raise() {
     if (state_.exchange(kRaised) == kAsleep) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
@@ -60,41 +64,79 @@ class alignas(128) Signal {
   std::atomic<int32_t> state_ = kLow;
 };
 
-struct TaskBarrier {
-  std::atomic<uint32_t> arrivals = 0;
+// Every parallel loop has this many turns: `_SLICES` in compile/tir/control.py.
+constexpr int kSlices = 256;
+
+// Neighbouring slices. TVM can only run "part i of n", so `count` is a power of two that divides `first`.
+struct Part {
+  int first, count;
+};
+
+// The slices that are left of one thread's share. Parts shrink with it, so that the threads finish together.
+class Share {
+ public:
+  enum End { kFront, kBack };
+
+  void Set(int first, int end) { left_ = Range{static_cast<uint16_t>(first), static_cast<uint16_t>(end)}; }
+
+  std::optional<Part> Take(End from) {
+    for (Range left = left_; left.first < left.end;) {
+      const unsigned edge = from == kFront ? left.first : left.end;
+      const unsigned quarter = std::max((left.end - left.first) / 4, 1);
+      const int count = 1 << std::countr_zero(edge | std::bit_floor(quarter));
+      Range rest = left;
+      from == kFront ? rest.first += count : rest.end -= count;
+      if (left_.compare_exchange_weak(left, rest)) return Part{from == kFront ? left.first : rest.end, count};
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct alignas(4) Range {
+    uint16_t first, end;
+  };
+
+  std::atomic<Range> left_{};
 };
 
 thread_local bool inside_task = false;
 
+int RunPart(FTVMParallelLambda body, void* closure, Part part) {
+  TVMParallelGroupEnv parts{nullptr, kSlices / part.count};
+  return body(part.first / part.count, &parts, closure);
+}
+
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : ready_(threads) {
-    for (int task = 1; task < threads; ++task) {
-      StartThread([this, task] {
+  explicit ThreadPool(int threads) : seats_(threads) {
+    for (int thread = 1; thread < threads; ++thread) {
+      StartThread([this, thread] {
         while (true) {
-          ready_[task].Take();
-          Run(task);
+          seats_[thread].ready.Take();
+          Work(thread);
+          Leave();
         }
       });
     }
   }
 
-  int Launch(FTVMParallelLambda body, void* closure, int tasks) {
+  int Launch(FTVMParallelLambda body, void* closure) {
     std::lock_guard lock(launch_mutex_);
-    const int threads = static_cast<int>(ready_.size());
-    if (tasks <= 0 || tasks > threads) tasks = threads;
-    TaskBarrier barrier;
+    const int threads = static_cast<int>(seats_.size());
     body_ = body;
     closure_ = closure;
-    group_ = {&barrier, tasks};
-    unfinished_ = tasks;
-    // Task i goes to thread i, whose cache holds the same part of the last kernel's output.
-    for (int task = 1; task < tasks; ++task) ready_[task].Raise();
-    Run(0);
-    // A thread that has not even started, as on a busy machine, is not worth waiting for.
-    for (int task = tasks - 1; task > 0; --task) {
-      if (ready_[task].TryTake()) Run(task);
+    working_ = threads;
+    // Share i goes to thread i, whose cache holds the same part of the last kernel's output.
+    for (int thread = 0; thread < threads; ++thread) {
+      seats_[thread].share.Set(thread * kSlices / threads, (thread + 1) * kSlices / threads);
+      if (thread > 0) seats_[thread].ready.Raise();
     }
+    Work(0);
+    // A thread that has not even started, as on a busy machine, is not worth waiting for.
+    for (int thread = 1; thread < threads; ++thread) {
+      if (seats_[thread].ready.TryTake()) Leave();
+    }
+    Leave();
     finished_.Take();
     if (!failed_.exchange(false)) return 0;
     if (error_) {
@@ -105,23 +147,37 @@ class ThreadPool {
   }
 
  private:
-  void Run(int task) {
+  struct alignas(128) Seat {
+    Signal ready;
+    Share share;
+  };
+
+  // Cores differ in speed, by design or by their other load. So a thread that has done its own share
+  // helps with the others', from the end that their owners would reach last.
+  void Work(int thread) {
     inside_task = true;
-    // TVM keeps an error with the thread that raised it.
-    if (body_(task, &group_, closure_) != 0 && !failed_.exchange(true)) TVMFFIErrorMoveFromRaised(&error_);
+    for (size_t step = 0; step < seats_.size(); ++step) {
+      Share& share = seats_[(thread + step) % seats_.size()].share;
+      while (auto part = share.Take(step == 0 ? Share::kFront : Share::kBack)) {
+        // TVM keeps an error with the thread that raised it.
+        if (RunPart(body_, closure_, *part) != 0 && !failed_.exchange(true)) TVMFFIErrorMoveFromRaised(&error_);
+      }
+    }
     inside_task = false;
-    if (--unfinished_ == 0) finished_.Raise();
+  }
+
+  void Leave() {
+    if (--working_ == 0) finished_.Raise();
   }
 
   std::mutex launch_mutex_;
-  std::vector<Signal> ready_;
-  Signal finished_;
+  std::vector<Seat> seats_;
   FTVMParallelLambda body_ = nullptr;
   void* closure_ = nullptr;
-  TVMParallelGroupEnv group_{};
-  std::atomic<int> unfinished_ = 0;
   std::atomic<bool> failed_ = false;
   TVMFFIObjectHandle error_ = nullptr;
+  alignas(128) Signal finished_;
+  std::atomic<int> working_ = 0;
 };
 
 ThreadPool* thread_pool = nullptr;  // Lives as long as the process, like its threads.
@@ -134,18 +190,11 @@ void StartThreadPool(int threads) {
 
 }  // namespace edgeship
 
-int TVMBackendParallelLaunch(FTVMParallelLambda body, void* closure, int tasks) {
+int TVMBackendParallelLaunch(FTVMParallelLambda body, void* closure, int) {
   using namespace edgeship;
-  if (thread_pool && !inside_task) return thread_pool->Launch(body, closure, tasks);
-  TaskBarrier barrier;
-  TVMParallelGroupEnv alone{&barrier, 1};
-  return body(0, &alone, closure);
+  if (thread_pool && !inside_task) return thread_pool->Launch(body, closure);
+  return RunPart(body, closure, {0, kSlices});
 }
 
-int TVMBackendParallelBarrier(int, TVMParallelGroupEnv* group) {
-  auto& arrivals = static_cast<edgeship::TaskBarrier*>(group->sync_handle)->arrivals;
-  const uint32_t tasks = group->num_task;
-  const uint32_t all_here = (arrivals++ / tasks + 1) * tasks;
-  while (arrivals < all_here) std::this_thread::yield();
-  return 0;
-}
+// TVM's runtime names it, but parts run one after another and cannot wait for each other. No kernel asks.
+int TVMBackendParallelBarrier(int, TVMParallelGroupEnv*) { std::abort(); }

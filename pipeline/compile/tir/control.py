@@ -11,18 +11,35 @@ from .index import Index, size_value
 from .memory import Variable
 from .value import Value
 
+# A parallel loop is cut into this many slices, whatever its length. The agent, which is not told a loop's
+# length, can then deal them out and move them between threads: `kSlices` in its thread_pool.cc.
+_SLICES = 256
+
 
 @contextmanager
 def loop(count: Index | Size, *, parallel: bool = False) -> Iterator[Index]:
     if count == 1:
         yield Index()
         return
+    extent = count.value() if isinstance(count, Index) else size_value(count)
+    if not parallel:
+        with _count_to(extent, tirx.ForKind.SERIAL) as counter:
+            yield Index.of(counter)
+        return
+    with _count_to(size_value(_SLICES), tirx.ForKind.PARALLEL) as part:
+        first, end = (
+            (edge.to("uint64") * extent.to("uint64") / _SLICES).to(extent.dtype) for edge in (part, part + 1)
+        )
+        with _count_to(end - first, tirx.ForKind.SERIAL) as counter:
+            yield Index.of(first + counter)
+
+
+@contextmanager
+def _count_to(extent: Value, kind: tirx.ForKind) -> Iterator[Value]:
     dtype = current().index_dtype
     counter = tirx.Var("i", dtype)
-    extent = count.value() if isinstance(count, Index) else size_value(count)
-    kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
     with nested(lambda body: tirx.For(counter, size_value(0).expr, extent.expr, kind, body)):
-        yield Index.of(Value(counter, dtype))
+        yield Value(counter, dtype)
 
 
 @contextmanager
