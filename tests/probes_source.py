@@ -5,6 +5,7 @@ import sys
 sys.modules["torch"] = None  # or TVM imports it
 
 import tvm  # noqa: E402
+from edgeship.compile.tir.control import SLICES  # noqa: E402
 from edgeship.compile.toolchain import zig  # noqa: E402
 from tvm import relax, te, tirx, topi  # noqa: E402
 
@@ -44,7 +45,8 @@ def affine(builder):
         y = builder.emit_te(product, x, packed, bias)
         builder.emit_func_output(relax.Tuple([y, x, builder.emit_te(too_large, x)]))
     schedule = tvm.s_tir.Schedule(builder.get())
-    schedule.parallel(schedule.get_loops(schedule.get_sblock("rows", "product"))[0])
+    rows = schedule.get_loops(schedule.get_sblock("rows", "product"))[0]
+    schedule.parallel(schedule.split(rows, [SLICES, None])[0])
     return schedule.mod
 
 

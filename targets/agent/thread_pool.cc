@@ -64,7 +64,7 @@ class Signal {
   std::atomic<int32_t> state_ = kLow;
 };
 
-// Every parallel loop has this many turns: `_SLICES` in compile/tir/control.py.
+// Every parallel loop has this many turns: `SLICES` in compile/tir/control.py.
 constexpr int kSlices = 256;
 
 // Neighbouring slices. TVM can only run "part i of n", so `count` is a power of two that divides `first`.
@@ -85,7 +85,8 @@ class Share {
       const unsigned quarter = std::max((left.end - left.first) / 4, 1);
       const int count = 1 << std::countr_zero(edge | std::bit_floor(quarter));
       Range rest = left;
-      from == kFront ? rest.first += count : rest.end -= count;
+      if (from == kFront) rest.first += count;
+      if (from == kBack) rest.end -= count;
       if (left_.compare_exchange_weak(left, rest)) return Part{from == kFront ? left.first : rest.end, count};
     }
     return std::nullopt;
@@ -159,8 +160,9 @@ class ThreadPool {
     for (size_t step = 0; step < seats_.size(); ++step) {
       Share& share = seats_[(thread + step) % seats_.size()].share;
       while (auto part = share.Take(step == 0 ? Share::kFront : Share::kBack)) {
+        const bool has_failed = RunPart(body_, closure_, *part) != 0;
         // TVM keeps an error with the thread that raised it.
-        if (RunPart(body_, closure_, *part) != 0 && !failed_.exchange(true)) TVMFFIErrorMoveFromRaised(&error_);
+        if (has_failed && !failed_.exchange(true)) TVMFFIErrorMoveFromRaised(&error_);
       }
     }
     inside_task = false;

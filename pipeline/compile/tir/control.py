@@ -13,7 +13,7 @@ from .value import Value
 
 # A parallel loop is cut into this many slices, whatever its length. The agent, which is not told a loop's
 # length, can then deal them out and move them between threads: `kSlices` in its thread_pool.cc.
-_SLICES = 256
+SLICES = 256
 
 
 @contextmanager
@@ -26,10 +26,9 @@ def loop(count: Index | Size, *, parallel: bool = False) -> Iterator[Index]:
         with _count_to(extent, tirx.ForKind.SERIAL) as counter:
             yield Index.of(counter)
         return
-    with _count_to(size_value(_SLICES), tirx.ForKind.PARALLEL) as part:
-        first, end = (
-            (edge.to("uint64") * extent.to("uint64") / _SLICES).to(extent.dtype) for edge in (part, part + 1)
-        )
+    with _count_to(size_value(SLICES), tirx.ForKind.PARALLEL) as part:
+        length = extent.to("int64")
+        first, end = ((edge.to("int64") * length / SLICES).to(extent.dtype) for edge in (part, part + 1))
         with _count_to(end - first, tirx.ForKind.SERIAL) as counter:
             yield Index.of(first + counter)
 
