@@ -119,11 +119,40 @@ def write_product(kernel: Kernel, job: Product) -> None:
 def _tiles_per_block(kernel: Kernel, tiles: Size) -> Size:
     """How many tiles of rows use a panel of weights before the next panel's turn."""
     machine, packed = kernel.machine, kernel.node.inputs[1]
-    if machine.most(product(packed.shape[-3:])) * bytes_of(packed.dtype) <= machine.l2_bytes // 4:
-        return 1  # the weights stay in the cache, so results are written in their order in memory
+    if _stays_cached(kernel, packed.shape[-3:]):
+        return 1  # so results are written in their order in memory
     row_bytes = machine.typical(packed.shape[-2]) * bytes_of(packed.dtype)
     wanted = max(256, machine.l2_bytes // 2 // row_bytes) // kernel.node.attrs["tile"].rows
     return ceil(tiles / ceil(tiles / wanted)) if isinstance(tiles, int) else tiles
+
+
+def _stays_cached(kernel: Kernel, weights: Shape) -> bool:
+    size = kernel.machine.most(product(weights)) * bytes_of(kernel.node.inputs[1].dtype)
+    return size <= kernel.machine.l2_bytes // 4
+
+
+def _fetching_ahead(
+    kernel: Kernel, job: Product, weights: Memory, start: Index, row_tile: Index, turn: Index
+) -> Callable[[Index], None] | None:
+    """While a panel is reused, the one that takes its place comes from memory, at an even pace."""
+    tile, packed = kernel.node.attrs["tile"], kernel.node.inputs[1]
+    if _stays_cached(kernel, packed.shape) or job.rows == tile.rows:
+        return None
+    tiles, line = ceil_div(job.rows, tile.rows), _CACHE_LINE // bytes_of(packed.dtype)
+    if _stays_cached(kernel, packed.shape[-3:]):  # the panels take turns until the batch's next index
+        distance, turn, turns = product(packed.shape[-3:]), row_tile, tiles
+    else:
+        distance, turns = product(packed.shape[-2:]), _tiles_per_block(kernel, tiles)
+    if not isinstance(turns, int):  # few may come, so take a line at each step of the first ones
+        turns = ceil(tile.columns / line)
+    pace = ceil(tile.columns / turns)
+    first = start + distance + turn.at_most(turns - 1) * packed.shape[-2] * pace
+
+    def fetch(step: Index) -> None:
+        for offset in range(0, pace, line):
+            weights.prefetch(first + step * pace + offset)
+
+    return fetch
 
 
 def _write_tile(
@@ -131,17 +160,9 @@ def _write_tile(
 ) -> None:
     machine, tile, packed = kernel.machine, kernel.node.attrs["tile"], kernel.node.inputs[1]
     weights, start = kernel.address(packed, [*broadcast(batch, packed.shape[:-3]), panel, Index(), Index()])
-    depth, line = packed.shape[-2], _CACHE_LINE // bytes_of(packed.dtype)
-    streams = machine.most(product(packed.shape)) * bytes_of(packed.dtype) > machine.l2_bytes // 4
-
-    def fetch_ahead(step: Index) -> None:
-        """While this panel is reused, the next one comes from memory, a line at each step."""
-        if streams and job.rows != tile.rows:
-            share = turn.at_most(ceil(tile.columns / line) - 1)
-            weights.prefetch(start + depth * tile.columns + (share * depth + step) * min(line, tile.columns))
-
     row_at = tile_rows(machine, row_tile, tile.rows, job.rows)
-    sums = Sums(tile, ceil(width / tile.lanes), weights, start, fetch_ahead)
+    ahead = _fetching_ahead(kernel, job, weights, start, row_tile, turn)
+    sums = Sums(tile, ceil(width / tile.lanes), weights, start, ahead)
     job.add_up(sums, batch, [row_at(Index.of(row)) for row in range(tile.rows)])
     _write_results(kernel, job, sums, batch, row_at, panel * tile.columns, width)
 

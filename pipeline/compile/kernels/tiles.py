@@ -13,6 +13,8 @@ _SUMS_IN_FLIGHT = 8
 # Rows whose addresses fit the general registers, when each needs its own.
 _SCATTERED_ROWS = {"x86_64": 8, "aarch64": 14, "armv7": 6}
 _MOST_ROWS = 14
+# Taking a vector of weights from memory, in the time of a vector multiply-add.
+FETCH_COST = 6
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def choose_tile(
         across = whole * step(tile.rows, tile.vectors) + step(tile.rows, spare)
         panel_bytes = machine.typical(depth) * tile.columns * bytes_of(dtype)
         leaves_cache = row_count > tile.rows and panel_bytes > machine.l2_bytes // 2
-        return ceil(row_count / tile.rows) * across * (1 + leaves_cache / tile.rows)
+        fetch = FETCH_COST * ceil(vector_count / tile.vectors) * tile.vectors  # the last panel's padding too
+        return ceil(row_count / tile.rows) * across * (1 + leaves_cache / tile.rows) + fetch
 
     tiles = (
         Tile(r, v, lanes, steps) for r in range(1, most_rows + 1) for v in range(1, min(vector_count, 8) + 1)

@@ -5,7 +5,7 @@ from functools import reduce
 from ...graph import Graph, Node, ops
 from ...graph.sizes import ceil_div, is_static, product
 from ...tensors import Array
-from ..kernels.tiles import choose_tile
+from ..kernels.tiles import FETCH_COST, choose_tile
 from ..kernels.winograd import TILE_SIZES, matrices
 from ..machine import Machine
 from ..storage import channels_last, compact, row_major
@@ -15,8 +15,7 @@ from .pack_weights import panels
 
 # The transformed weights may add as much as all the weights hold, and this.
 _SPARE_BYTES = 24 << 20
-# In the time of a vector multiply-add: taking a vector of weights from memory, and transforming one of data.
-_FETCH_COST = 6
+# Transforming a vector of data, in the time of a vector multiply-add.
 _TRANSFORM_COST = 8
 
 
@@ -60,7 +59,7 @@ def _cost(node: Node, machine: Machine, size: int | None) -> float:
     tiles = images * product(ceil_div(machine.typical(length), size or 1) for length in node.shape[-2:])
     points = (size + 2) ** 2 if size else 9
     transforms = tiles * (inputs + outputs) * _TRANSFORM_COST if size else 0
-    return float(points * ((tiles + _FETCH_COST) * inputs * outputs * product(frame_taps) + transforms))
+    return float(points * ((tiles + FETCH_COST) * inputs * outputs * product(frame_taps) + transforms))
 
 
 def winograd_conv(node: Node, machine: Machine, size: int) -> Node:
