@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import edgeship
 import torch
@@ -25,20 +24,6 @@ from . import models
 
 PARTS = ("kernels", "conversion", "models")
 _TOPICS = ("dtype", "outputs", "pool3d", "squeeze", "all_any", "dilation")
-
-
-class Together(torch.nn.Module):
-    """Many small models as one, so that they share an agent."""
-
-    def __init__(self, parts: list[tuple[Any, tuple[torch.Tensor, ...]]]) -> None:
-        super().__init__()
-        self.parts = parts
-        self.owned = torch.nn.ModuleList(part for part, _ in parts if isinstance(part, torch.nn.Module))
-        self.inputs = tuple(tensor for _, inputs in parts for tensor in inputs)
-
-    def forward(self, *tensors: torch.Tensor) -> list[Any]:
-        remaining = iter(tensors)
-        return [part(*(next(remaining) for _ in inputs)) for part, inputs in self.parts]
 
 
 def _build(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], profile: Profile, path: Path) -> None:
@@ -79,8 +64,8 @@ def build_kernels(profile: Profile, kit: Path) -> None:
         write_bundle(kit / f"kernels-{name}", graph, weights, cases, target, checks=checks)
 
 
-def _conversion_models(suites: Path | None) -> Iterator[tuple[str, Together]]:
-    yield "forms", Together([capability(6) for capability in forms.CAPABILITIES])
+def _conversion_models(suites: Path | None) -> Iterator[tuple[str, forms.Together]]:
+    yield "forms", forms.Together([capability(6) for capability in forms.CAPABILITIES])
     if suites is None:
         return
     sys.path.insert(0, str(suites))
@@ -88,7 +73,7 @@ def _conversion_models(suites: Path | None) -> Iterator[tuple[str, Together]]:
     for topic in _TOPICS:
         cases = [make() for name, make in suite.CASES.items() if suite.TOPICS[name] == topic]
         # A model that changes its own buffers is refused, on every target.
-        yield topic, Together([case for case in cases if not dict(case[0].named_buffers())])
+        yield topic, forms.Together([case for case in cases if not dict(case[0].named_buffers())])
 
 
 def build_models(profile: Profile, kit: Path) -> None:

@@ -26,7 +26,6 @@ from elftools.elf.elffile import ELFFile
 
 from tests.compile import families
 from tests.convert import forms
-from tests.convert.harness import Function
 from tests.graphs import write_bundle
 
 CUDA_PROFILES = [name for name in profile_names() if load_profile(name).accelerator]
@@ -204,10 +203,9 @@ def test_the_kernels_match_pytorch_on_a_simulated_gpu(tmp_path, seed, chosen, le
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_some_forms_of_every_capability_match_pytorch_on_a_simulated_gpu(tmp_path):
-    model, inputs = forms.together(forms.some_of_each())
-    module = Function(model).eval()
-    graph = convert_module(module, inputs, None, None, tmp_path).graph()
-    bundle = edgeship.build(module, inputs, target=NATIVE)
+    module = forms.Together(forms.some_of_each())
+    graph = convert_module(module, module.inputs, None, None, tmp_path).graph()
+    bundle = edgeship.build(module, module.inputs, target=NATIVE)
     result = agent_check(bundle, simulated_driver(tmp_path, graph, load_profile(NATIVE)))
     assert result.returncode == 0, result.stderr
 

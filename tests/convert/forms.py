@@ -188,11 +188,16 @@ def some_of_each():
     return [capability(step) for capability, step in steps.items()]
 
 
-def together(parts):
-    """Many functions and their inputs as one, so that they share a build."""
+class Together(torch.nn.Module):
+    """Many small models and their inputs as one, so that they share a build."""
 
-    def model(*tensors):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+        self.owned = torch.nn.ModuleList(part for part, _ in parts if isinstance(part, torch.nn.Module))
+        self.inputs = tuple(tensor for _, inputs in parts for tensor in inputs)
+        self.eval()
+
+    def forward(self, *tensors):
         remaining = iter(tensors)
-        return [function(*(next(remaining) for _ in inputs)) for function, inputs in parts]
-
-    return model, tuple(tensor for _, inputs in parts for tensor in inputs)
+        return [part(*(next(remaining) for _ in inputs)) for part, inputs in self.parts]

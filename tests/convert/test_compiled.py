@@ -4,7 +4,7 @@ import edgeship
 import pytest
 
 from tests.convert import forms
-from tests.convert.harness import Function, assert_like_eager
+from tests.convert.harness import assert_like_eager
 
 TARGETS = [("host", "local"), ("raspberry-pi-4", "emulator")]
 
@@ -12,9 +12,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
 def check_compiled(parts, target, connect):
-    model, inputs = forms.together(parts)
-    with edgeship.connect(edgeship.build(Function(model), inputs, target=target), connect) as session:
-        assert_like_eager(session.run, model, *inputs)
+    model = forms.Together(parts)
+    with edgeship.connect(edgeship.build(model, model.inputs, target=target), connect) as session:
+        assert_like_eager(session.run, model, *model.inputs)
 
 
 @pytest.mark.parametrize(("target", "connect"), TARGETS)
