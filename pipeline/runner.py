@@ -203,8 +203,10 @@ def _validate(plan: Plan, request: Request, run: _Run) -> None:
         is_wanted = job.target not in run.unvalidated
         tasks += (Task(run.bundles[key], reach(device), image, is_wanted) for device in job.devices)
 
+    excuse = shipping.excusing_live_servers(plan)
+
     def review(result: Validation) -> Validation:
-        result = shipping.excuse_live_server(plan, result)
+        result = excuse(result)
         return request.baseline.review(result) if request.baseline else result
 
     validate_all(tasks, run.validations, jobs=request.jobs, arrays=run.out / FAILED_ARRAYS, review=review)

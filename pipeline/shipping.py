@@ -1,6 +1,6 @@
 """Hands what a run has built to the `rollout` stage."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from .bundle import Bundle
@@ -20,15 +20,21 @@ def fleet_of(plan: Plan, artifacts: Mapping[Key, Artifact], jobs: int | None) ->
     return Fleet(plan, reach, {key: _digest(artifact) for key, artifact in artifacts.items()}, jobs)
 
 
-def excuse_live_server(plan: Plan, result: Validation) -> Validation:
+def excusing_live_servers(plan: Plan) -> Callable[[Validation], Validation]:
     """The version in service takes a share of the device, so beside it a missed budget only warns."""
-    may_warn = "rollout" in plan.stages and not plan.deployment.rollout.enforce_latency
-    if not (
-        may_warn and result.is_only_slow and fleet_of(plan, {}, 1).is_serving(result.model, result.device)
-    ):
-        return result
-    warnings = (*result.warnings, f"{result.error}, beside a live server")
-    return result.model_copy(update={"passed": True, "status": "passed", "error": None, "warnings": warnings})
+    if "rollout" not in plan.stages or plan.deployment.rollout.enforce_latency:
+        return lambda result: result
+    fleet = fleet_of(plan, {}, 1)
+
+    def excuse(result: Validation) -> Validation:
+        if not (result.is_only_slow and fleet.is_serving(result.model, result.device)):
+            return result
+        warnings = (*result.warnings, f"{result.error}, beside a live server")
+        return result.model_copy(
+            update={"passed": True, "status": "passed", "error": None, "warnings": warnings}
+        )
+
+    return excuse
 
 
 def shipments(

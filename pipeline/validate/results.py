@@ -36,6 +36,9 @@ class Latency(Record):
     p50: float
     p99: float
 
+    def exceeds(self, budget_ms: float | None) -> bool:
+        return budget_ms is not None and self.p50 > budget_ms
+
 
 class Validation(Record):
     model: str
@@ -60,6 +63,5 @@ class Validation(Record):
     @property
     def is_only_slow(self) -> bool:
         """Every output is right, and the latency is over its budget."""
-        if self.latency_ms is None or self.max_latency_ms is None:
-            return False
-        return all(each.passed for each in self.outputs) and self.latency_ms.p50 > self.max_latency_ms
+        is_slow = self.latency_ms is not None and self.latency_ms.exceeds(self.max_latency_ms)
+        return is_slow and all(each.passed for each in self.outputs)

@@ -123,7 +123,7 @@ def _save(folder: Path, arrays: Mapping[str, Array]) -> str:
 def _conclude(bundle: Bundle, device: Device, found: _Findings) -> Validation:
     manifest, budget = bundle.manifest, bundle.manifest.max_latency_ms
     wrong = [_summary(name, failures) for name, failures in found.failures.items() if failures]
-    if budget is not None and found.latency and found.latency.p50 > budget:
+    if found.latency and found.latency.exceeds(budget):
         wrong.append(f"the latency is {found.latency.p50:.4g} ms (p50), over max_latency_ms of {budget:g}")
     status: Status = "passed"
     if wrong:
