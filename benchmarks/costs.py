@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -33,9 +32,14 @@ def _seconds(*command: str | Path, repeats: int = 1, cache: Path | None = None) 
 def report() -> str:
     with tempfile.TemporaryDirectory() as scratch:
         out, cache = Path(scratch) / "out", Path(scratch) / "cache"
-        _seconds(_EDGESHIP, "compile", "--out", out)
+        # With no model's code in it, this cache has to link, and so to build all that linking needs.
+        warm = Path(scratch) / "warm"
         for kind in _RUNTIME:
-            shutil.copytree(store.cache_root() / kind, cache / kind)
+            (store.cache_root() / kind).mkdir(parents=True, exist_ok=True)
+            for root in (warm, cache):
+                (root / kind).parent.mkdir(parents=True, exist_ok=True)
+                (root / kind).symlink_to(store.cache_root() / kind)
+        _seconds(_EDGESHIP, "compile", "--out", Path(scratch) / "warm-up", cache=warm)
 
         def run(stage: str, *options: str, repeats: int = 1) -> float:
             return _seconds(_EDGESHIP, stage, "--out", out, *options, repeats=repeats, cache=cache)
