@@ -22,7 +22,7 @@ _TOOLCHAIN = "zig"
 
 def cache_root() -> Path:
     chosen = os.environ.get("EDGESHIP_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("edgeship")
+    return (Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("edgeship")).absolute()
 
 
 def bytes_digest(data: bytes) -> str:
@@ -66,6 +66,14 @@ def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
                 build(draft / _CONTENT)
                 (draft / _SEAL).write_text(json.dumps(folder_digests(draft / _CONTENT)), encoding="utf-8")
     return folder / _CONTENT
+
+
+def toolchain_cache(installation: Path) -> Path:
+    """zig records its own files' paths, so two installations would undo each other's work in one folder."""
+    folder = cache_root() / _TOOLCHAIN / hashlib.sha256(bytes(installation)).hexdigest()[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)  # its last use, for pruning
+    return folder
 
 
 def digests(content: Path) -> dict[str, str]:
@@ -133,12 +141,11 @@ class Stored:
 
 
 def stored() -> list[Stored]:
-    """Every entry, every draft that a killed run left, and the toolchain's own cache."""
-    folders = {folder: folder.parent.name for folder in sorted((cache_root() / _ENTRIES).glob("*/*"))}
-    folders[cache_root() / _TOOLCHAIN] = _TOOLCHAIN
+    """Every entry, every draft that a killed run left, and the toolchain's own caches."""
+    folders = (*sorted((cache_root() / _ENTRIES).glob("*/*")), *sorted((cache_root() / _TOOLCHAIN).glob("*")))
     return [
-        Stored(kind, folder, _size(folder), folder.stat().st_mtime)
-        for folder, kind in folders.items()
+        Stored(folder.parent.name, folder, _size(folder), folder.stat().st_mtime)
+        for folder in folders
         if folder.is_dir()
     ]
 
@@ -151,9 +158,7 @@ def prune(unused_for_s: float) -> int:
     """Removes the entries that were not used for so long; with 0, everything. Returns the bytes freed."""
     freed = 0
     for item in stored():
-        # Nothing records when the toolchain last used its cache.
-        is_stale = item.kind != _TOOLCHAIN and time.time() - item.last_used > unused_for_s
-        if is_stale or unused_for_s == 0:
+        if time.time() - item.last_used > unused_for_s or unused_for_s == 0:
             # A draft shares the lock of the entry that it will become.
             key = item.folder.name.removeprefix(".").removesuffix(".draft")
             with locked(item.folder.with_name(f"{key}.lock"), f"the same {item.kind}"):

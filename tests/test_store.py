@@ -87,6 +87,15 @@ def test_pruning_keeps_what_was_used_lately():
     assert store.stored() == []
 
 
+def test_each_installation_has_its_own_toolchain_cache_and_an_unused_one_is_pruned(tmp_path):
+    old, used = (store.toolchain_cache(tmp_path / name) for name in "ab")
+    for folder in (old, used):
+        os.utime(folder, (0, 0))
+    assert store.toolchain_cache(tmp_path / "b") == used
+    store.prune(3600)
+    assert (old.exists(), used.exists()) == (False, True)
+
+
 def test_a_source_digest_follows_content_and_names_but_not_place(tmp_path):
     for name in "ab":
         (tmp_path / name / "__pycache__").mkdir(parents=True)

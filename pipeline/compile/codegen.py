@@ -46,7 +46,7 @@ def compile_graph(graph: Graph, profile: Profile, object_path: Path) -> Program:
             device_objects.append(write_device_object(code, profile, Path(workspace)))
 
         def merge(output: str, objects: list[str]) -> None:
-            zig("ld.lld", "--relocatable", "--strip-debug", "-o", output, *objects, *device_objects)
+            zig("ld.lld", "--relocatable", "--strip-debug", "-o", Path(output), *objects, *device_objects)
 
         executable.export_library(str(object_path), fcompile=merge, workspace_dir=workspace)
     return program

@@ -39,11 +39,14 @@ def cxx(*arguments: str | Path) -> None:
 
 
 def zig(*arguments: str | Path) -> None:
+    """A relative path must come as a Path, not inside a string."""
+    installation = package_folder("ziglang")
     # zig builds the C and C++ libraries of a target on first use, and keeps them in its cache.
-    cache = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or str(store.cache_root() / "zig")
+    cache = str(store.toolchain_cache(installation))
     result = subprocess.run(
-        [package_folder("ziglang") / "zig", *arguments],
+        [installation / "zig", *(each.absolute() if isinstance(each, Path) else each for each in arguments)],
         env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
+        cwd="/",  # it names its sources from here, and builds those libraries again when the names change
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from edgeship import store
 from edgeship.compile.linking import link_agent
+from edgeship.compile.toolchain import package_folder
 from edgeship.devices.local import find_qemu
 from edgeship.profiles import load_profile
 from edgeship.signature import Axis
@@ -119,3 +120,15 @@ def test_linking_is_repeatable_and_keeps_no_path_of_this_machine(tmp_path):
     assert content == (first / "agent").read_bytes()
     for path in (sys.prefix, store.cache_root(), Path(__file__).parents[2], "site-packages"):
         assert str(path).encode() not in content
+
+
+def test_linking_from_another_folder_builds_no_library_again(tmp_path, monkeypatch):
+    code, installation = probes.code("affine", "host") / "model.o", package_folder("ziglang")
+    monkeypatch.chdir(tmp_path)
+    link_agent(code, load_profile("host"), Path("first"))
+    built = {path: path.stat().st_mtime_ns for path in store.toolchain_cache(installation).rglob("libc++.a")}
+    monkeypatch.chdir(installation.parent)  # as in a project that holds its own virtual environment
+    link_agent(code, load_profile("host"), tmp_path / "second")
+    assert built
+    assert {path: path.stat().st_mtime_ns for path in built} == built
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
