@@ -14,7 +14,7 @@ from ..tir.value import Value, literal, multiply_add
 from . import arithmetic
 from .group import Indices, Kernel, broadcast
 from .sweeps import block_start, each_vector, each_vector_once, is_worth_threads
-from .tiles import Tile
+from .tiles import FETCH_COST, Tile
 
 _CACHE_LINE = 64
 # An epilogue that costs more than this is a loop, not one copy for each register.
@@ -100,9 +100,11 @@ def write_product(kernel: Kernel, job: Product) -> None:
     per_block = _tiles_per_block(kernel, tiles)
     blocks = 1 if per_block == tiles else ceil_div(tiles, per_block)
     tasks = (*job.batch, blocks, panels, per_block)
-    parallel = is_worth_threads(machine, product((*tasks, depth, tile.rows * tile.vectors)))
+    # With few rows, the time goes to fetching the weights.
+    fetching = product((*packed.shape[:-1], tile.vectors * FETCH_COST))
+    work = product((*tasks, depth, tile.rows * tile.vectors)) + fetching
 
-    with loop(product(tasks), parallel=parallel) as task:
+    with loop(product(tasks), parallel=is_worth_threads(machine, work)) as task:
         *batch, block, panel, turn = unflatten(task, tasks)
         row_tile = block * per_block + turn
         with when(row_tile.value() < size_value(tiles)):
