@@ -36,8 +36,8 @@ lint: setup  ## Style, types and the direction of imports
 	$(BIN)/mypy pipeline
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench  ## Speed and size, beside ONNX Runtime
-	$(BIN)/python -m benchmarks
+bench: $(VENV)/.bench  ## Speed and size, beside ONNX Runtime; ARGS="--help" lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
 
 test-gpu: gpu-kit  ## On a machine with an NVIDIA card: kernels, conversion and three models
 	$(BIN)/python -m benchmarks.gpu.run build/gpu $(ARGS)
