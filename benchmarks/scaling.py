@@ -40,7 +40,8 @@ def _ratio(
             }
             session = stack.enter_context(edgeship.connect(bundle, "local", threads=count))
             contenders[name] = engines.edgeship_engine(session, named)
-        a, b = take_turns(contenders).values()
+        # These ratios are held to narrow margins, which a few seconds of a neighbour's load would swamp.
+        a, b = take_turns(contenders, turns=31).values()
     return str(a), str(b), f"{a.median_ms / b.median_ms:.2f}"
 
 

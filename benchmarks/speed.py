@@ -13,7 +13,6 @@ import numpy as np
 from . import engines, models
 from .engines import Engine
 
-ROUNDS = 5
 _SECONDS_PER_TURN = 0.25
 # Every engine's threads spin for a while after a call, and must not take a core from the next engine.
 _PAUSE_SECONDS = 0.1
@@ -31,9 +30,9 @@ class Latency:
 Results = dict[int, dict[str, dict[str, Latency]]]  # by threads, model and engine
 
 
-def take_turns(contenders: Mapping[str, Engine]) -> dict[str, Latency]:
+def take_turns(contenders: Mapping[str, Engine], turns: int = 9) -> dict[str, Latency]:
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(turns):
         for name, engine in contenders.items():
             time.sleep(_PAUSE_SECONDS)
             rounds[name].append(statistics.median(engine.sample(_SECONDS_PER_TURN)))
