@@ -3,9 +3,9 @@
 from functools import reduce
 
 from ...graph import Graph, Node, ops
-from ...graph.sizes import ceil_div, is_static, product
+from ...graph.sizes import Size, ceil_div, is_static, product
 from ...tensors import Array
-from ..kernels.tiles import FETCH_COST, choose_tile
+from ..kernels.tiles import FETCH_COST, Tile, choose_tile
 from ..kernels.winograd import TILE_SIZES, matrices
 from ..machine import Machine
 from ..storage import channels_last, compact, row_major
@@ -17,6 +17,10 @@ from .pack_weights import panels
 _SPARE_BYTES = 24 << 20
 # Transforming a vector of data, in the time of a vector multiply-add.
 _TRANSFORM_COST = 8
+# Each part of a batch has kernels of its own to compile.
+_MOST_PARTS = 8
+# A profile names no last-level cache; a core's share of it is taken as this many times its second.
+_CACHED_L2S = 8
 
 
 def choose_winograd_sizes(graph: Graph, machine: Machine) -> dict[Node, int]:
@@ -64,37 +68,59 @@ def _cost(node: Node, machine: Machine, size: int | None) -> float:
 
 def winograd_conv(node: Node, machine: Machine, size: int) -> Node:
     """In three dimensions, the taps along the first join the channels in the product's depth."""
-    x, kernel = node.inputs
+    x, kernel = compact(node.inputs[0], channels_last(node.rank)), node.inputs[1]
     outputs, inputs, *frame_taps, _, _ = kernel.shape
-    points, padding = (size + 2) ** 2, node.attrs["padding"]
-    tiles = (node.shape[0], *(ceil_div(length, size) for length in node.shape[-2:]))
-    frames = [length + sum(ends) for length, ends in zip(x.shape[2:-2], padding, strict=False)]
+    images, depth = _images_at_once(node, machine, size), inputs * product(frame_taps)
+    rows = product((images, *node.shape[2:-2], *(ceil_div(length, size) for length in node.shape[-2:])))
+    tile = choose_tile(machine, node.dtype, rows, outputs, depth)
 
-    shape = (points, *tiles, *frames, inputs)
-    attrs = {"size": size, "padding": padding, "order": row_major(len(shape))}
-    data = Node("winograd_input", (compact(x, channels_last(x.rank)),), shape, node.dtype, attrs)
-    depth = inputs * product(frame_taps)
-    if frames:
-        joined = ops.reshape(data, [points, *tiles, frames[0] * inputs])
-        data = ops.window(joined, 4, depth, inputs * node.attrs["strides"][0])
-
-    shape = (points, *tiles, *node.shape[2:-2], outputs)
-    tile = choose_tile(machine, node.dtype, product(shape[1:-1]), outputs, depth)
     by_tap = ops.permute(kernel, [kernel.rank - 2, kernel.rank - 1, *range(2, kernel.rank - 2), 1, 0])
     packed = panels(ops.reshape(by_tap, [3, 3, depth, outputs]), tile)
     for axis in (1, 0):
         packed = _times_matrix(matrices(size)[1], packed, axis)
-    packed = ops.reshape(packed, [points, *[1] * (len(shape) - 3), *packed.shape[2:]])
+    packed = ops.reshape(packed, [(size + 2) ** 2, *[1] * (node.rank - 2), *packed.shape[2:]])
 
+    if images == node.shape[0]:
+        return _transformed(node, x, packed, tile, size)
+    parts = (ops.slice(x, 0, start, images) for start in range(0, node.shape[0], images))
+    return ops.concat([_transformed(node, part, packed, tile, size) for part in parts], 0)
+
+
+def _images_at_once(node: Node, machine: Machine, size: int) -> Size:
+    """A batch whose transform would outgrow the caches goes in equal parts, each larger than the weights."""
+    batch, kernel = node.shape[0], node.inputs[1]
+    if not is_static(node.shape):
+        return batch
+    points_bytes = (size + 2) ** 2 * bytes_of(node.dtype)
+    tiles = product((*node.shape[2:-2], *(ceil_div(length, size) for length in node.shape[-2:])))
+    image_bytes = tiles * sum(kernel.shape[:2]) * points_bytes
+    most = _CACHED_L2S * machine.l2_bytes
+    if batch * image_bytes <= most:
+        return batch
+    least = max(product(kernel.shape[:-2]) * points_bytes, machine.l2_bytes)
+    fitting = (batch // parts for parts in range(_MOST_PARTS, 1, -1) if batch % parts == 0)
+    return next((images for images in fitting if least <= images * image_bytes <= most), batch)
+
+
+def _transformed(node: Node, x: Node, packed: Node, tile: Tile, size: int) -> Node:
+    """The node's convolution of these images."""
+    outputs, inputs, *frame_taps, _, _ = node.inputs[1].shape
+    points, padding = (size + 2) ** 2, node.attrs["padding"]
+    tiles = (x.shape[0], *(ceil_div(length, size) for length in node.shape[-2:]))
+    frames = [length + sum(ends) for length, ends in zip(x.shape[2:-2], padding, strict=False)]
+
+    shape = (points, *tiles, *frames, inputs)
+    attrs = {"size": size, "padding": padding, "order": row_major(len(shape))}
+    data = Node("winograd_input", (x,), shape, node.dtype, attrs)
+    if frames:
+        joined = ops.reshape(data, [points, *tiles, frames[0] * inputs])
+        data = ops.window(joined, 4, inputs * product(frame_taps), inputs * node.attrs["strides"][0])
+
+    shape = (points, *tiles, *node.shape[2:-2], outputs)
     attrs = {"tile": tile, "batch_rank": 1, "order": row_major(len(shape))}
     products = Node("packed_matmul", (data, packed), shape, node.dtype, attrs)
-    return Node(
-        "winograd_output",
-        (products,),
-        node.shape,
-        node.dtype,
-        {"size": size, "order": channels_last(node.rank)},
-    )
+    attrs = {"size": size, "order": channels_last(node.rank)}
+    return Node("winograd_output", (products,), (x.shape[0], *node.shape[1:]), node.dtype, attrs)
 
 
 def _times_matrix(matrix: Array, x: Node, axis: int) -> Node:
