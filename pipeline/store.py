@@ -56,7 +56,7 @@ def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
 
     The folder moves after `build` returns, so nothing in it may hold its own path. Never write to it.
     """
-    folder = cache_root() / _ENTRIES / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder = cache_root() / _ENTRIES / kind / _folder_name(key.encode())
     with locked(folder.with_suffix(".lock"), f"the same {kind}"):
         if _is_whole(folder):
             os.utime(folder)  # its last use, for pruning
@@ -70,10 +70,14 @@ def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
 
 def toolchain_cache(installation: Path) -> Path:
     """zig records its own files' paths, so two installations would undo each other's work in one folder."""
-    folder = cache_root() / _TOOLCHAIN / hashlib.sha256(bytes(installation)).hexdigest()[:32]
+    folder = cache_root() / _TOOLCHAIN / _folder_name(bytes(installation))
     folder.mkdir(parents=True, exist_ok=True)
     os.utime(folder)  # its last use, for pruning
     return folder
+
+
+def _folder_name(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:32]
 
 
 def digests(content: Path) -> dict[str, str]:

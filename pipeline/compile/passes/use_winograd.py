@@ -71,8 +71,7 @@ def winograd_conv(node: Node, machine: Machine, size: int) -> Node:
     x, kernel = compact(node.inputs[0], channels_last(node.rank)), node.inputs[1]
     outputs, inputs, *frame_taps, _, _ = kernel.shape
     images, depth = _images_at_once(node, machine, size), inputs * product(frame_taps)
-    rows = product((images, *node.shape[2:-2], *(ceil_div(length, size) for length in node.shape[-2:])))
-    tile = choose_tile(machine, node.dtype, rows, outputs, depth)
+    tile = choose_tile(machine, node.dtype, product((images, _rows_per_image(node, size))), outputs, depth)
 
     by_tap = ops.permute(kernel, [kernel.rank - 2, kernel.rank - 1, *range(2, kernel.rank - 2), 1, 0])
     packed = panels(ops.reshape(by_tap, [3, 3, depth, outputs]), tile)
@@ -86,14 +85,18 @@ def winograd_conv(node: Node, machine: Machine, size: int) -> Node:
     return ops.concat([_transformed(node, part, packed, tile, size) for part in parts], 0)
 
 
+def _rows_per_image(node: Node, size: int) -> Size:
+    """The product has a row for each tile of each frame."""
+    return product((*node.shape[2:-2], *(ceil_div(length, size) for length in node.shape[-2:])))
+
+
 def _images_at_once(node: Node, machine: Machine, size: int) -> Size:
     """A batch whose transform would outgrow the caches goes in equal parts, each larger than the weights."""
     batch, kernel = node.shape[0], node.inputs[1]
     if not is_static(node.shape):
         return batch
     points_bytes = (size + 2) ** 2 * bytes_of(node.dtype)
-    tiles = product((*node.shape[2:-2], *(ceil_div(length, size) for length in node.shape[-2:])))
-    image_bytes = tiles * sum(kernel.shape[:2]) * points_bytes
+    image_bytes = _rows_per_image(node, size) * sum(kernel.shape[:2]) * points_bytes
     most = _CACHED_L2S * machine.l2_bytes
     if batch * image_bytes <= most:
         return batch
