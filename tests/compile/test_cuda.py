@@ -15,7 +15,7 @@ from edgeship.compile.machine import Machine
 from edgeship.compile.relax_module import build_module
 from edgeship.convert import convert_module
 from edgeship.devices.machine import has_gpu_driver
-from edgeship.errors import ConfigError
+from edgeship.errors import ConfigError, ToolError
 from edgeship.graph import Graph, ops
 from edgeship.package import unpack_image, write_image
 from edgeship.profiles import load_profile, profile_names
@@ -109,6 +109,22 @@ def test_the_object_carries_the_cubin_and_the_ptx(tmp_path, name):
     code, content = device_code(small_graph(), load_profile(name))[1], (tmp_path / "model.o").read_bytes()
     assert code.cubin in content
     assert code.ptx in content
+
+
+def test_one_source_always_gives_the_same_code():
+    """NVRTC follows the order of its allocations, so each round leaves other holes in this process's heap."""
+    graph, profile = small_graph(), load_profile("jetson-orin")
+    source = build_module(graph, Machine.of(profile, graph.axes))[2].source(87)
+    random, codes, blocks = np.random.default_rng(0), set(), []
+    for _ in range(30):
+        blocks = [bytes(size) for size in random.integers(513, 4000, 2000)][::2] + blocks[::2]
+        codes.add(compile_cuda(source, 87))
+    assert len(codes) == 1
+
+
+def test_a_failed_compile_gives_the_compilers_log():
+    with pytest.raises(ToolError, match=r'(?s)for sm_86.*model\.cu\(1\).*"unknown" is undefined'):
+        compile_cuda("__global__ void kernel() { unknown(); }", 86)
 
 
 def assert_needs_only_old_glibc(agent):

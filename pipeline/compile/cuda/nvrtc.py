@@ -3,15 +3,17 @@
 It is that of CUDA 12: its code loads on drivers of CUDA 12, such as JetPack 6's, and on all later ones.
 """
 
-import ctypes
 import importlib.metadata
+import subprocess
+import sys
+import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from ...errors import ToolError
 
 _PACKAGE = "nvidia-cuda-nvrtc-cu12"
+_SCRIPT = Path(__file__).with_name("nvrtc_process.py")
 
 
 @dataclass(frozen=True)
@@ -34,31 +36,17 @@ def version() -> str:
     return _distribution().version
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    folder = Path(str(_distribution().locate_file("nvidia/cuda_nvrtc/lib")))
-    # NVRTC opens its built-ins by name alone, and finds them only if they are loaded already.
-    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so.12.*"))))
-    return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
-
-
 def compile_cuda(source: str, compute_capability: int) -> DeviceCode:
-    nvrtc, program = _library(), ctypes.c_void_p()
+    """In a new process, as only there does the same source always give the same bytes."""
+    libraries = str(_distribution().locate_file("nvidia/cuda_nvrtc/lib"))
     # A multiply and an add are fused only where a kernel says so; division and roots are exact by default.
-    flags = [f"--gpu-architecture=sm_{compute_capability}".encode(), b"--fmad=false", b"--disable-warnings"]
-
-    def result(kind: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
-        content = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
-        return content.raw
-
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"model.cu", 0, None, None)
-    try:
-        if nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags)) != 0:
-            log = result("ProgramLog").decode(errors="replace").rstrip("\0")
-            raise ToolError(f"NVRTC could not compile for sm_{compute_capability}:\n{log[:4000]}")
-        return DeviceCode(result("CUBIN"), result("PTX"))
-    finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    flags = [f"--gpu-architecture=sm_{compute_capability}", "--fmad=false", "--disable-warnings"]
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        (work / "model.cu").write_text(source, encoding="utf-8")
+        command = [sys.executable, "-I", "-S", str(_SCRIPT), libraries, folder, *flags]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode != 0:
+            log = result.stderr[:4000] or f"it ended with status {result.returncode}"
+            raise ToolError(f"NVRTC could not compile for sm_{compute_capability}:\n{log}")
+        return DeviceCode((work / "model.cubin").read_bytes(), (work / "model.ptx").read_bytes())
