@@ -4,6 +4,7 @@ It is that of CUDA 12: its code loads on drivers of CUDA 12, such as JetPack 6's
 """
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from ...errors import ToolError
 
 _PACKAGE = "nvidia-cuda-nvrtc-cu12"
 _SCRIPT = Path(__file__).with_name("nvrtc_process.py")
+_HEAP_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,12 @@ def compile_cuda(source: str, compute_capability: int) -> DeviceCode:
     libraries = str(_distribution().locate_file("nvidia/cuda_nvrtc/lib"))
     # A multiply and an add are fused only where a kernel says so; division and roots are exact by default.
     flags = [f"--gpu-architecture=sm_{compute_capability}", "--fmad=false", "--disable-warnings"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_HEAP_SETTINGS)}
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         (work / "model.cu").write_text(source, encoding="utf-8")
-        command = [sys.executable, "-I", "-S", str(_SCRIPT), libraries, folder, *flags]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        command = [sys.executable, "-P", "-S", str(_SCRIPT), libraries, folder, *flags]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         if result.returncode != 0:
             log = result.stderr[:4000] or f"it ended with status {result.returncode}"
             raise ToolError(f"NVRTC could not compile for sm_{compute_capability}:\n{log}")
