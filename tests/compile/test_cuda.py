@@ -9,6 +9,7 @@ from pathlib import Path
 import edgeship
 import numpy as np
 import pytest
+from edgeship import store
 from edgeship.compile.codegen import compile_graph
 from edgeship.compile.cuda.nvrtc import compile_cuda
 from edgeship.compile.machine import Machine
@@ -109,6 +110,13 @@ def test_the_object_carries_the_cubin_and_the_ptx(tmp_path, name):
     code, content = device_code(small_graph(), load_profile(name))[1], (tmp_path / "model.o").read_bytes()
     assert code.cubin in content
     assert code.ptx in content
+
+
+@pytest.mark.parametrize("name", [NATIVE, FOREIGN, "x86-64-v3", "aarch64"])
+def test_one_graph_always_gives_the_same_object(tmp_path, name):
+    for attempt in ("first.o", "second.o"):
+        compile_graph(small_graph(), load_profile(name), tmp_path / attempt)
+    assert store.file_digest(tmp_path / "first.o") == store.file_digest(tmp_path / "second.o")
 
 
 def test_one_source_always_gives_the_same_code():

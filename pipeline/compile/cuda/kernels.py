@@ -80,5 +80,6 @@ def write_device_object(code: DeviceCode, profile: Profile, folder: Path) -> Pat
     # zig caches by the source's text, and does not see what `.incbin` reads.
     digest = hashlib.sha256(code.cubin + code.ptx).hexdigest()
     (folder / "device.s").write_text(f"/* {digest} */{_EMBED}", encoding="utf-8")
-    cxx(*target_flags(profile), "-c", "-I", folder, folder / "device.s", "-o", folder / "device.o")
+    # Debug information would name the temporary folder, and so make each build differ.
+    cxx(*target_flags(profile), "-g0", "-c", "-I", folder, folder / "device.s", "-o", folder / "device.o")
     return folder / "device.o"
