@@ -20,7 +20,7 @@ from edgeship.profiling import profile_bundle
 from torch.export import Dim
 
 from . import engines, models
-from .speed import take_turns
+from .speed import checked_build, take_turns
 
 
 def _table(header: str, rows: list[tuple[str, ...]]) -> str:
@@ -48,8 +48,8 @@ def _ratio(
 def _shapes() -> str:
     model, one = models.load("ResNet-18")
     eight = (torch.randn(8, 3, 224, 224),)
-    static, static_eight = edgeship.build(model, one), edgeship.build(model, eight)
-    dynamic = edgeship.build(model, eight, dynamic_shapes=[{0: Dim("batch", min=1, max=8)}])
+    static, static_eight = checked_build(model, one), checked_build(model, eight)
+    dynamic = checked_build(model, eight, dynamic_shapes=[{0: Dim("batch", min=1, max=8)}])
     rows = [
         ("ResNet-18, one thread : two", *_ratio(static, static, one, one, threads=(1, 2))),
         ("ResNet-18, batch 8 : batch 1", *_ratio(static_eight, static, eight, one)),
@@ -58,11 +58,11 @@ def _shapes() -> str:
     ]
     model, tokens = models.load("MiniLM-L6")
     axes = {1: Dim("tokens", min=1, max=512)}
-    dynamic = edgeship.build(model, tokens, dynamic_shapes=[(axes, axes)])
+    dynamic = checked_build(model, tokens, dynamic_shapes=[(axes, axes)])
     rows.append(
         (
             "MiniLM-L6 at 128 tokens, dynamic : static",
-            *_ratio(dynamic, edgeship.build(model, tokens), tokens, tokens),
+            *_ratio(dynamic, checked_build(model, tokens), tokens, tokens),
         )
     )
     return _table("Builds | First, ms | Second, ms | Ratio", rows)
@@ -72,7 +72,7 @@ def _instruction_sets() -> str:
     example, rows = models.load("ResNet-50"), []
     for name in ("x86-64-v4", "x86-64-v3", "x86-64-v2", "aarch64"):
         if default_connect(load_profile(name)) == "local":
-            profile = profile_bundle(edgeship.build(*example, target=name), Device.of("local"), threads=1)
+            profile = profile_bundle(checked_build(*example, target=name), Device.of("local"), threads=1)
             products = [kernel for kernel in profile.kernels if kernel.gflops]
             speed = sum((k.gflops or 0) * k.ms for k in products) / sum(k.ms for k in products)
             peak = profile.peak_gflops or 0
@@ -119,7 +119,7 @@ def _costs() -> str:
     rows = []
     for name in ("ResNet-18", "ResNet-50", "MiniLM-L6"):
         example = models.load(name)
-        bundle = edgeship.build(*example)
+        bundle = checked_build(*example)
         weights = (bundle.path / WEIGHTS).stat().st_size / 1e6
         loading, idle = _load(bundle)
         figures = _compile_seconds(example), weights, _peak_megabytes(bundle)

@@ -6,9 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import edgeship
 import numpy as np
+import torch
+from edgeship.bundle import Bundle
 
 from . import engines, models
 from .engines import Engine
@@ -30,6 +33,14 @@ class Latency:
 Results = dict[int, dict[str, dict[str, Latency]]]  # by threads, model and engine
 
 
+def checked_build(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], **options: Any) -> Bundle:
+    """The time of a wrong result means nothing."""
+    bundle = edgeship.build(model, inputs, **options)
+    if not (validation := edgeship.check(bundle, "local")).passed:
+        raise SystemExit(f"{type(model).__name__} fails its checks: {validation.error or validation.outputs}")
+    return bundle
+
+
 def take_turns(contenders: Mapping[str, Engine], turns: int = 9) -> dict[str, Latency]:
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns):
@@ -44,9 +55,7 @@ def measure(names: Sequence[str], thread_counts: Sequence[int], target: str) -> 
     results: Results = {threads: {} for threads in thread_counts}
     for name in names:
         example = models.load(name)
-        bundle = edgeship.build(*example, target=target)
-        if not (validation := edgeship.check(bundle, "local")).passed:
-            raise SystemExit(f"{name} fails its checks: {validation.error}")
+        bundle = checked_build(*example, target=target)
         arrays = [tensor.numpy() for tensor in example[1]]
         named = {
             spec.name: array for spec, array in zip(bundle.manifest.signature.inputs, arrays, strict=True)
