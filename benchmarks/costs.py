@@ -10,13 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from edgeship import store
+from tests.caches import cache_of_runtime_only
 
 _ROOT = Path(__file__).parent.parent
 _EDGESHIP = Path(sys.executable).with_name("edgeship")
 _LOAD_MODEL = "import torch, runpy; runpy.run_path('examples/classifier.py')['build']()"
-# What is built once for each architecture, and kept from one model to the next.
-_RUNTIME = ("entries/runtime", "entries/agent", "entries/http", "zig")
 
 
 def _seconds(*command: str | Path, repeats: int = 1, cache: Path | None = None) -> float:
@@ -31,14 +29,9 @@ def _seconds(*command: str | Path, repeats: int = 1, cache: Path | None = None) 
 
 def report() -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        out, cache = Path(scratch) / "out", Path(scratch) / "cache"
+        out, cache = Path(scratch) / "out", cache_of_runtime_only(Path(scratch) / "cache")
         # With no model's code in it, this cache has to link, and so to build all that linking needs.
-        warm = Path(scratch) / "warm"
-        for kind in _RUNTIME:
-            (store.cache_root() / kind).mkdir(parents=True, exist_ok=True)
-            for root in (warm, cache):
-                (root / kind).parent.mkdir(parents=True, exist_ok=True)
-                (root / kind).symlink_to(store.cache_root() / kind)
+        warm = cache_of_runtime_only(Path(scratch) / "warm")
         _seconds(_EDGESHIP, "compile", "--out", Path(scratch) / "warm-up", cache=warm)
 
         def run(stage: str, *options: str, repeats: int = 1) -> float:

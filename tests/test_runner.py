@@ -14,6 +14,8 @@ import pytest
 import safetensors.numpy
 from edgeship import building, progress, runner, store
 
+from tests.caches import cache_of_runtime_only
+
 MODEL = """
 import torch
 from activation import activate
@@ -79,11 +81,8 @@ class Project:
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """A project after its first run, and the cache of that run."""
-    project, cache = Project(tmp_path_factory.mktemp("project")), tmp_path_factory.mktemp("cache")
-    for shared in ("zig", "entries/runtime", "entries/agent"):  # these take minutes
-        (store.cache_root() / shared).mkdir(parents=True, exist_ok=True)
-        (cache / shared).parent.mkdir(exist_ok=True)
-        (cache / shared).symlink_to(store.cache_root() / shared)
+    project = Project(tmp_path_factory.mktemp("project"))
+    cache = cache_of_runtime_only(tmp_path_factory.mktemp("cache"))
     (project.folder / "deploy.yaml").write_text(DEPLOY)
     (project.folder / "model.py").write_text(MODEL)
     (project.folder / "activation.py").write_text("def activate(x):\n    return x + 1\n")

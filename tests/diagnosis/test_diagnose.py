@@ -5,12 +5,14 @@ import json
 import platform
 
 import pytest
-from edgeship import ops, store
+from edgeship import ops
 from edgeship.cli.diagnosis import describe
 from edgeship.compile import relax_module
 from edgeship.config import Selection
 from edgeship.convert.lowering import LOWERINGS
 from edgeship.diagnosis import diagnose
+
+from tests.caches import cache_of_runtime_only
 
 MODEL = """
 import torch
@@ -39,12 +41,7 @@ def build():
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """With a cache of its own, which a planted fault may poison."""
-    cache = tmp_path / "cache"
-    for shared in ("zig", "entries/runtime", "entries/agent"):
-        (store.cache_root() / shared).mkdir(parents=True, exist_ok=True)
-        (cache / shared).parent.mkdir(parents=True, exist_ok=True)
-        (cache / shared).symlink_to(store.cache_root() / shared)
-    monkeypatch.setenv("EDGESHIP_CACHE", str(cache))
+    monkeypatch.setenv("EDGESHIP_CACHE", str(cache_of_runtime_only(tmp_path / "cache")))
 
     def run(extra="", profile="host"):
         (tmp_path / "model.py").write_text(MODEL.format(extra=extra))
