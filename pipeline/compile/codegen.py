@@ -32,11 +32,15 @@ def _lowering() -> tuple[Any, Any, Any]:
 compilation_pipeline.register_tir_pipeline("edgeship", _lowering)
 
 
+def build_executable(module: Any, profile: Profile) -> Any:
+    # The host's code is the same kind for a GPU: the VM puts tensors on whichever device it is given.
+    return relax.build(module, llvm_target(profile), tir_pipeline="edgeship", system_lib=True)
+
+
 def compile_graph(graph: Graph, profile: Profile, object_path: Path) -> Program:
     machine = Machine.of(profile, graph.axes)
     module, program, cuda_kernels = build_module(graph, machine)
-    # The host's code is the same kind for a GPU: the VM puts tensors on whichever device it is given.
-    executable = relax.build(module, llvm_target(profile), tir_pipeline="edgeship", system_lib=True)
+    executable = build_executable(module, profile)
 
     with tempfile.TemporaryDirectory() as workspace:
         device_objects = []

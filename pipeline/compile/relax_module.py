@@ -96,7 +96,7 @@ class _ModuleBuilder:
         tensors = [tirx.Var("tensor", "handle") for _ in nodes]
         addresses = [data_of(tensor) for tensor in tensors]
         pointers = [pointer_to(node.dtype) for node in nodes] if machine.gpu else addresses
-        body = Body(_index_dtype(group, machine), axes, on_gpu=machine.gpu is not None)
+        body = Body(_index_dtype(group, machine), axes, machine.least, on_gpu=machine.gpu is not None)
         with writing(body):
             memories = {
                 node: memory_at(pointer, node.dtype) for node, pointer in zip(nodes, pointers, strict=True)

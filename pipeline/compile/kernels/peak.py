@@ -24,10 +24,11 @@ def peak(kernel: Kernel) -> None:
     count, lanes = kernel.node.shape
     lane = Index().widened(lanes)
     # Values that differ from lane to lane and from sum to sum, so that LLVM can merge no work.
-    factor = 1.0 / (lane + 2).value().to("float32")
-    totals = [Variable(factor + float(index)) for index in range(count)]
+    growth = 1 / _ROUNDS / (lane + 2).value().to("float32")
+    totals = [Variable(growth + float(index)) for index in range(count)]
     with loop(_ROUNDS):
         for total in totals:
-            total.set(multiply_add(total.get(), factor, factor))
+            # The sum is the addend too, as that is the register which NEON overwrites.
+            total.set(multiply_add(total.get(), growth, total.get()))
     for index, total in enumerate(totals):
         kernel.store([Index.of(index), lane], total.get())

@@ -35,7 +35,8 @@ def steps_per_load(machine: Machine, dtype: str) -> int:
 
 def most_vectors(machine: Machine, dtype: str, rows: int) -> int:
     # Registers also hold each vector of weights, the rows' values, and without FMA the product.
-    row_values = rows + 1 if steps_per_load(machine, dtype) > 1 else 1
+    # LLVM loads a row's value early, and would make room by spilling a sum, which halves the speed.
+    row_values = rows + 1 if steps_per_load(machine, dtype) > 1 else 2
     return (machine.registers - row_values - (not machine.has_fma)) // (rows + 1)
 
 

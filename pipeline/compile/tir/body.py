@@ -26,6 +26,7 @@ class Launch:
 class Body:
     index_dtype: str
     axes: dict[str, Expr]  # the int64 variable of each dynamic axis
+    least: Callable[[Size], float]  # of a size, over the axes' ranges
     on_gpu: bool
     statements: list[Stmt] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)

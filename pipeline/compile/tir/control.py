@@ -9,7 +9,7 @@ from ...graph.sizes import Shape, Size
 from .body import current, nested
 from .index import Index, size_value
 from .memory import Variable
-from .value import Value
+from .value import Value, at_least
 
 # A parallel loop is cut into this many slices, whatever its length. The agent, which is not told a loop's
 # length, can then deal them out and move them between threads: `kSlices` in its thread_pool.cc.
@@ -22,6 +22,8 @@ def loop(count: Index | Size, *, parallel: bool = False) -> Iterator[Index]:
         yield Index()
         return
     extent = count.value() if isinstance(count, Index) else size_value(count)
+    if not isinstance(count, Index | int) and current().least(count) >= 1:
+        extent = at_least(extent, 1)  # LLVM spills the sums of a loop that it thinks may not run
     if not parallel:
         with _count_to(extent, tirx.ForKind.SERIAL) as counter:
             yield Index.of(counter)

@@ -162,6 +162,10 @@ def _divide(dividend: Value, divisor: Size) -> Value:
     # Unsigned division is cheaper, and the floor spares an empty axis from dividing by zero.
     unsigned = f"u{dividend.dtype}"
     by = literal(max(divisor, 1), unsigned) if isinstance(divisor, int) else at_least(size_value(divisor), 1)
+    if not isinstance(divisor, int) and not current().on_gpu:
+        # LLVM fears a zero divisor, so it redoes in an inner loop every address that comes of an integer
+        # quotient. In float64 the result is the same, for any index under 2**53.
+        return (dividend.to("float64") / by.to("float64")).to(dividend.dtype)
     return (dividend.to(unsigned) / by.to(unsigned)).to(dividend.dtype)
 
 
