@@ -4,6 +4,7 @@ import re
 
 import pytest
 from edgeship.compile.codegen import build_executable
+from edgeship.compile.kernels.tiles import choose_tile
 from edgeship.compile.machine import Machine
 from edgeship.compile.relax_module import build_module
 from edgeship.graph import Graph, ops, sizes
@@ -52,3 +53,11 @@ def test_products_neither_spill_nor_clamp_in_their_inner_loops(name, length):
     products = [body for body in loops if not COMPARES_FLOATS.search(body)]  # as `exp` does
     assert len(products) > len(outputs)
     assert [line for body in products for line in USES_STACK_OR_CLAMPS.findall(body)] == []
+
+
+def test_avx2_tiles_keep_more_sums_than_just_fill_its_units():
+    machine = Machine.of(load_profile("x86-64-v3"), ())
+    for rows in range(16, 260):
+        for columns in (64, 256, 384, 512):
+            tile = choose_tile(machine, "float32", rows, columns, 256)
+            assert tile.rows * tile.vectors > 8, (rows, columns, tile)

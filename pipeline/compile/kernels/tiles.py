@@ -10,6 +10,8 @@ from .sweeps import fitting_lanes
 
 # Fewer sums than this cannot hide the latency of a multiply-add.
 _SUMS_IN_FLIGHT = 8
+# Eight fill x86's two fused units exactly, so each late load stalls them: that measures a tenth slower.
+_X86_FMA_SUMS_IN_FLIGHT = 10
 # Rows whose addresses fit the general registers, when each needs its own.
 _SCATTERED_ROWS = {"x86_64": 8, "aarch64": 14, "armv7": 6}
 _MOST_ROWS = 14
@@ -52,10 +54,12 @@ def choose_tile(
     )
     steps = steps_per_load(machine, dtype)
     vector_count = ceil(column_count / lanes)
+    is_x86_fma = machine.architecture == "x86_64" and machine.has_fma
+    in_flight = _X86_FMA_SUMS_IN_FLIGHT if is_x86_fma else _SUMS_IN_FLIGHT
 
     def step(tile_rows: int, vectors: int) -> float:
         loads = tile_rows / steps + vectors
-        return max(tile_rows * vectors, loads, _SUMS_IN_FLIGHT) + loads / 8 if vectors else 0
+        return max(tile_rows * vectors, loads, in_flight) + loads / 8 if vectors else 0
 
     def cost(tile: Tile) -> float:
         whole, spare = divmod(vector_count, tile.vectors)
