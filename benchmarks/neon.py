@@ -7,33 +7,29 @@ import tempfile
 from pathlib import Path
 
 from edgeship.compile.codegen import compile_graph
-from edgeship.graph import Graph, Node, ops
+from edgeship.graph import Node, ops
 from edgeship.profiles import load_profile
+
+from tests.compile.layers import conv_layer, graph_around
 
 _CORES = {"raspberry-pi-3": "cortex-a53", "raspberry-pi-4": "cortex-a72", "raspberry-pi-5": "cortex-a76"}
 _ITERATIONS = 200
 
 
 def _layers() -> dict[str, Node]:
-    def conv(channels: int, outputs: int, size: int, taps: int, stride: int) -> Node:
-        x = ops.input("x", [1, size, size, channels], "float32")
-        kernel = ops.weight("w", [outputs, channels, taps, taps], "float32")
-        return ops.conv(ops.permute(x, [0, 3, 1, 2]), kernel, [stride] * 2, [(taps // 2,) * 2] * 2, [1, 1])
-
     return {
         "matmul 128×384×1536": ops.matmul(
             ops.input("x", [128, 384], "float32"), ops.weight("w", [384, 1536], "float32")
         ),
-        "1×1 convolution, 28², 128→512": conv(128, 512, 28, 1, 1),
-        "3×3 convolution of stride 2, 56², 64→128": conv(64, 128, 56, 3, 2),
+        "1×1 convolution, 28², 128→512": conv_layer("x", 128, 512, 28, 1, 1),
+        "3×3 convolution of stride 2, 56², 64→128": conv_layer("x", 64, 128, 56, 3, 2),
     }
 
 
 def inner_loop(layer: Node, profile: str) -> list[str]:
     """The instructions of the loop, with no other inside it, that has the most multiply-adds by an input."""
-    inputs = tuple(node for node in Graph((), {"y": layer}).nodes() if node.op == "input")
     with tempfile.TemporaryDirectory() as folder:
-        compile_graph(Graph(inputs, {"y": layer}), load_profile(profile), code := Path(folder) / "model.o")
+        compile_graph(graph_around({"y": layer}), load_profile(profile), code := Path(folder) / "model.o")
         listing = subprocess.check_output(
             ["llvm-objdump", "-d", "-j", ".text", "--no-show-raw-insn", code], text=True
         )

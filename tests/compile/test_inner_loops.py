@@ -7,11 +7,12 @@ from edgeship.compile.codegen import build_executable
 from edgeship.compile.kernels.tiles import choose_tile
 from edgeship.compile.machine import Machine
 from edgeship.compile.relax_module import build_module
-from edgeship.graph import Graph, ops, sizes
+from edgeship.graph import ops, sizes
 from edgeship.profiles import load_profile
 from edgeship.signature import Axis
 
 from tests.compile.families import relu
+from tests.compile.layers import conv_layer, graph_around
 
 # From a label to the jump back to it, with no label between.
 LOOP = re.compile(r"^(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?).*\s\1\n", re.MULTILINE)
@@ -21,22 +22,15 @@ USES_STACK_OR_CLAMPS = re.compile(r".*(?:%[yz]mm.*\(%rsp\)|\(%rsp\).*%[yz]mm|q\d
 
 
 def layers(length):
-    def image(name, size, channels):
-        return ops.permute(ops.input(name, [length or 1, size, size, channels], "float32"), [0, 3, 1, 2])
-
-    def conv(name, size, channels, outputs, taps, stride):
-        kernel = ops.weight(f"{name} kernel", [outputs, channels, taps, taps], "float32")
-        x = image(name, size, channels)
-        return relu(ops.conv(x, kernel, [stride] * 2, [(taps // 2,) * 2] * 2, [1, 1]))
-
+    batch = length or 1
     rows = ops.input("rows", [length or 128, 384], "float32")
     heads = [ops.input(name, [1, 6, length or 1500, 64], "float32") for name in "qkv"]
     return {
         "matmul": ops.matmul(rows, ops.weight("matrix", [384, 1536], "float32")),
         "attention": ops.attention(*heads, None, 0.125),
-        "widening": conv("widening", 56, 64, 256, 1, 1),
-        "narrowing": conv("narrowing", 56, 144, 24, 1, 1),
-        "strided": conv("strided", 56, 64, 128, 3, 2),
+        "widening": relu(conv_layer("widening", 64, 256, 56, 1, 1, batch)),
+        "narrowing": relu(conv_layer("narrowing", 144, 24, 56, 1, 1, batch)),
+        "strided": relu(conv_layer("strided", 64, 128, 56, 3, 2, batch)),
     }
 
 
@@ -44,8 +38,7 @@ def layers(length):
 @pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "aarch64"])
 def test_products_neither_spill_nor_clamp_in_their_inner_loops(name, length):
     profile, outputs = load_profile(name), layers(length)
-    inputs = tuple(node for node in Graph((), outputs).nodes() if node.op == "input")
-    graph = Graph(inputs, outputs, (Axis(name="n", min=1, max=512),) if length else ())
+    graph = graph_around(outputs, (Axis(name="n", min=1, max=512),) if length else ())
     module = build_module(graph, Machine.of(profile, graph.axes))[0]
     listing = build_executable(module, profile).mod.imports[0].inspect_source("asm")
 

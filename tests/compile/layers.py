@@ -1,0 +1,15 @@
+"""Single layers, for reading the code that they compile to."""
+
+from edgeship.graph import Graph, ops
+
+
+def conv_layer(name, channels, outputs, size, taps, stride, batch=1):
+    """On a square image with its channels last, as it lies inside a model."""
+    x = ops.input(name, [batch, size, size, channels], "float32")
+    kernel = ops.weight(f"{name} kernel", [outputs, channels, taps, taps], "float32")
+    return ops.conv(ops.permute(x, [0, 3, 1, 2]), kernel, [stride] * 2, [(taps // 2,) * 2] * 2, [1, 1])
+
+
+def graph_around(outputs, axes=()):
+    inputs = tuple(node for node in Graph((), outputs).nodes() if node.op == "input")
+    return Graph(inputs, outputs, axes)
